@@ -1,0 +1,1 @@
+from .store.errors import EigenslideError as EigenslideError

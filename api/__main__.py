@@ -1,0 +1,3 @@
+from eigenslide.cli.main import main
+
+main()

@@ -1,0 +1,55 @@
+"""Progress on standard error: a bar on a terminal, and a log line now and then elsewhere."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+LOG_EVERY_S = 30
+
+console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+log = logging.getLogger(__name__)
+
+
+class Meter:
+    """Counts finished work."""
+
+    def __init__(self, bar: Progress, title: str, total: float | None, unit: str) -> None:
+        self._bar, self._title, self._total, self._unit = bar, title, total, unit
+        self._task = bar.add_task(title, total=total, status="starting")
+        self._done = 0
+        self._started = self._logged = time.monotonic()
+
+    def advance(self, amount: int = 1, *, total: float | None = None) -> None:
+        """Add finished work. `total` revises an estimate."""
+        self._done += amount
+        self._total = total or self._total
+        now = time.monotonic()
+        rate = self._bar.tasks[0].speed or self._done / max(now - self._started, 1e-3)
+        of_total = f" of {self._total:,.0f}" if self._total else ""
+        status = f"{self._done:,}{of_total} {self._unit}, {rate:,.1f}/s"
+        self._bar.update(self._task, completed=self._done, total=self._total, status=status)
+        if self._bar.disable and now - self._logged > LOG_EVERY_S:
+            self._logged = now
+            left = f", {(self._total - self._done) / rate:,.0f} s left" if self._total and rate else ""
+            log.info("%s: %s%s", self._title, status, left)
+
+
+@contextmanager
+def track(title: str, *, total: float | None, unit: str) -> Iterator[Meter]:
+    """Show a bar with the rate and the time left for the length of the block."""
+    with Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TextColumn("{task.fields[status]}", markup=False),
+        TimeRemainingColumn(elapsed_when_finished=True),
+        console=console,
+        disable=not console.is_terminal,
+        refresh_per_second=2,
+        speed_estimate_period=300,
+        redirect_stdout=False,
+    ) as bar:
+        yield Meter(bar, title, total, unit)

@@ -1,0 +1,77 @@
+"""How pixels became vectors.
+
+A recipe is a feature set's identity. It travels inside every model, and is all that is needed to
+embed a new slide the same way. Back end and precision are not part of it: the fidelity check holds
+them to the same vectors.
+"""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+Stain = Literal["none", "macenko", "reinhard"]
+
+
+class Frozen(BaseModel):
+    """A validated value that never changes."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+class Tiling(Frozen):
+    """From a slide to RGB tiles. A rule's name changes whenever its result does."""
+
+    tile_px: int = 224
+    mpp: float = 0.5
+    resampling: Literal["halve-then-resize-1"] = "halve-then-resize-1"
+    tissue: Literal["stain-1", "all"] = "stain-1"
+    annotated_regions: bool = False
+    icc_profile: Literal["ignored"] = "ignored"
+    stain: Stain = "none"
+
+    @property
+    def tile_um(self) -> float:
+        return self.tile_px * self.mpp
+
+
+class Encoding(Frozen):
+    """From an RGB tile to a vector."""
+
+    name: str
+    """What the user called the encoder. The other fields, not this one, say which it is."""
+    architecture: str
+    weights_sha256: str
+    input_px: int
+    """Side of the uint8 tiles that the encoder takes, before any crop of its own."""
+    mean: tuple[float, float, float]
+    std: tuple[float, float, float]
+    pooling: str
+
+
+class Recipe(Frozen):
+    """Vectors of different recipes never mix."""
+
+    width: int
+    tiling: Tiling | None = None
+    encoding: Encoding | None = None
+    imported: dict[str, str] | None = None
+    """What is known of vectors made elsewhere. They can't be made again from a slide."""
+    holds: Literal["features", "probabilities"] = "features"
+
+    def differences(self, other: "Recipe") -> list[str]:
+        """One phrase for each way in which `other` differs: `tile_px is 224, not 256`."""
+        ours, theirs = self._identity(), other._identity()
+        return [
+            f"{key} is {ours.get(key)}, not {theirs.get(key)}"
+            for key in ours | theirs
+            if ours.get(key) != theirs.get(key)
+        ]
+
+    def _identity(self) -> dict[str, Any]:
+        return {
+            **(self.tiling.model_dump() if self.tiling else {}),
+            **(self.encoding.model_dump(exclude={"name"}) if self.encoding else {}),
+            **{f"imported {key}": value for key, value in (self.imported or {}).items()},
+            "width": self.width,
+            "holds": self.holds,
+        }

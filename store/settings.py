@@ -1,0 +1,89 @@
+"""Declaring a setting once, for Python, the command line, study files and the reference page.
+
+A verb's settings are one frozen dataclass. Fields before `KW_ONLY` are its positional arguments,
+the rest are its flags, and the string under a field is its help. Modules that declare settings
+import nothing heavy, because `--help` loads them all.
+"""
+
+import inspect
+import os
+from collections.abc import Callable
+from dataclasses import KW_ONLY, field
+from functools import wraps
+from typing import Annotated, ParamSpec, TypeVar, dataclass_transform
+
+from pydantic import BeforeValidator, ConfigDict, ValidationError
+from pydantic.dataclasses import dataclass
+
+from eigenslide.store.errors import InputError
+
+P = ParamSpec("P")
+S = TypeVar("S")
+R = TypeVar("R")
+
+Location = Annotated[
+    str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)
+]
+"""A path or a URI."""
+
+OneOrMore = BeforeValidator(lambda v: v if isinstance(v, list | tuple) else (v,))
+"""Lets `Annotated[tuple[T, ...], OneOrMore]` take a bare value. Its flag may be repeated."""
+
+_STRICT = ConfigDict(
+    extra="forbid",
+    use_attribute_docstrings=True,
+    allow_inf_nan=False,
+    coerce_numbers_to_str=True,
+    defer_build=True,
+)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
+def settings(cls: type[S]) -> type[S]:
+    """Make `cls` a validated, frozen dataclass."""
+    dataclass(cls, frozen=True, config=_STRICT)
+    return cls
+
+
+@settings
+class WorkspaceSettings:
+    """What every verb takes."""
+
+    _: KW_ONLY
+    workspace: Location = "eigenslide-workspace"
+    """Folder for the store, MLflow's database, search state and reports."""
+    store: Location | None = None
+    """Path or s3:// URI of the feature store, if not the workspace's own."""
+
+
+def validated(declared: Callable[P, S], *args: P.args, **kwargs: P.kwargs) -> S:
+    """Build settings, or raise an `InputError` that names each wrong one."""
+    try:
+        return declared(*args, **kwargs)
+    except ValidationError as error:
+        names = list(inspect.signature(declared).parameters)
+        problems = []
+        for problem in error.errors():
+            where = next(iter(problem["loc"]), "settings")
+            name = names[where] if isinstance(where, int) else where
+            if problem["type"] == "unexpected_keyword_argument":
+                problems.append(f"there is no setting {name!r}; there are {', '.join(names)}")
+            elif problem["type"] == "missing":
+                problems.append(f"{name} is required")
+            else:
+                problems.append(f"{name} can't be {problem['input']!r}: {problem['msg'].lower()}")
+        raise InputError("; ".join(problems)) from None
+
+
+def verb(declared: Callable[P, S]) -> Callable[[Callable[[S], R]], Callable[P, R]]:
+    """Turn a function of a settings object into one that takes the settings as arguments."""
+
+    def decorate(run: Callable[[S], R]) -> Callable[P, R]:
+        @wraps(run)
+        def call(*args: P.args, **kwargs: P.kwargs) -> R:
+            return run(validated(declared, *args, **kwargs))
+
+        call.__signature__ = inspect.signature(declared)  # type: ignore[attr-defined]
+        return call
+
+    return decorate

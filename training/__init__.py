@@ -1,0 +1,1 @@
+"""From stored vectors and a clinical table to a registered model."""
