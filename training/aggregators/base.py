@@ -1,0 +1,90 @@
+"""The interface that every aggregator, ours or a user's, implements."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Generic, Literal, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from eigenslide.store.errors import InputError
+from eigenslide.store.settings import validated
+from eigenslide.training.aggregators.bags import Array
+from eigenslide.training.aggregators.summaries import Summary
+
+S = TypeVar("S")
+
+Bags = Sequence[Sequence[Array]]
+"""For each patient, one or more summaries. Several are alternative sub-bags of that patient.
+
+Both levels may be lazy and larger than memory. Summaries may be read-only, and fp16 or fp32.
+"""
+
+Labels = Sequence[int] | NDArray[np.integer[Any]]
+"""Each patient's class, counted from 0. Of two classes, 1 is the positive one."""
+
+
+class Aggregator(ABC, Generic[S]):
+    """One configuration of a model from a bag's summary to class probabilities."""
+
+    name: ClassVar[str]
+    Settings: ClassVar[type[Any]]
+    """A `@settings` dataclass in which every field has a default."""
+    grid: ClassVar[Mapping[str, Sequence[object]]] = {}
+    """The values that a search tries unless told otherwise, by setting."""
+    takes: ClassVar[Literal["features", "probabilities"]] = "features"
+    native_threshold: ClassVar[float | None] = None
+    """The probability at or above which the method itself calls a patient positive, if any."""
+
+    def __init__(self, settings: S, *, width: int, n_classes: int) -> None:
+        if self.takes == "probabilities" and width != n_classes and (width, n_classes) != (1, 2):
+            raise InputError(
+                f"aggregator {self.name!r} needs tile probabilities of {n_classes} classes, but "
+                f"these tiles hold {width:,} values each; for vectors, choose one such as 'mean'"
+            )
+        self.settings = settings
+        self.width = width
+        self.n_classes = n_classes
+
+    @classmethod
+    def configure(cls, values: Mapping[str, object]) -> S:
+        """Settings from values that may be text, or an `InputError` that names the wrong ones."""
+        try:
+            configured: S = validated(cls.Settings, **values)
+        except InputError as error:
+            raise InputError(f"aggregator {cls.name!r}: {error}") from None
+        return configured
+
+    @property
+    @abstractmethod
+    def summary(self) -> Summary:
+        """What `fit` and `predict` take for a bag. They accept any summary that serves it."""
+
+    @property
+    def complexity(self) -> tuple[float, ...]:
+        """Orders configurations, of any aggregators, from the simplest: the lower wins a tie.
+
+        The first number is the family: 0 a fixed rule, 1 a classical model, 2 a network on
+        eigenvectors, 3 a network on tiles, 4 anything else.
+        """
+        return (4,)
+
+    @abstractmethod
+    def fit(self, bags: Bags, labels: Labels, *, seed: int, device: str = "cpu") -> None:
+        """Learn afresh. A patient weighs the same however many summaries it has."""
+
+    @abstractmethod
+    def predict(self, summaries: Sequence[Array]) -> Array:
+        """Class probabilities, (len(summaries), n_classes)."""
+
+    @abstractmethod
+    def tile_scores(self, features: Array, *, class_index: int = 1) -> Array:
+        """Each tile's evidence for a class, (N,), from the bag's (N, D) tiles. Higher is more."""
+
+    @abstractmethod
+    def state(self) -> dict[str, Array]:
+        """Everything that `fit` learned, as contiguous arrays that safetensors can hold."""
+
+    @abstractmethod
+    def load_state(self, state: Mapping[str, Array]) -> None:
+        """Take the `state` of an aggregator with the same settings, width and classes."""

@@ -1,0 +1,66 @@
+"""Finding an aggregator by name, without importing the others."""
+
+from importlib.metadata import entry_points
+from pkgutil import resolve_name
+from typing import Any
+
+from eigenslide.store.errors import InputError
+from eigenslide.training.aggregators.base import Aggregator
+
+ENTRY_POINT_GROUP = "eigenslide.aggregators"
+
+DEFAULT_FOR_FEATURES = ("mean", "anchored", "cimil")
+DEFAULT_FOR_PROBABILITIES = ("counting", "averaging", "mag")
+
+BUILT_IN = {
+    "mean": "pooling:MeanPooling",
+    "max": "pooling:MaxPooling",
+    "cimil": "cimil:Cimil",
+    "anchored": "anchored:Anchored",
+    "abmil": "abmil:Abmil",
+    "clam": "clam:Clam",
+    "dsmil": "dsmil:Dsmil",
+    "transmil": "transmil:Transmil",
+    "varmil": "varmil:Varmil",
+    "chowder": "chowder:Chowder",
+    "counting": "rules:Counting",
+    "averaging": "rules:Averaging",
+    "mag": "mag:Mag",
+}
+
+
+def aggregator_class(name: str) -> type[Aggregator[Any]]:
+    """One of ours, one that an installed package declares, or any given as `module:Class`."""
+    path = _import_path(name)
+    try:
+        found = resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"aggregator {name!r} can't be imported ({error}); check the name, and install its "
+            "package wherever eigenslide runs"
+        ) from error
+    if not (isinstance(found, type) and issubclass(found, Aggregator)):
+        raise InputError(
+            f"{name!r} is not an aggregator; subclass {Aggregator.__module__}.Aggregator"
+        )
+    missing = {
+        *found.__abstractmethods__,
+        *(a for a in ("name", "Settings") if not hasattr(found, a)),
+    }
+    if missing:
+        raise InputError(f"aggregator {name!r} is incomplete; define {', '.join(sorted(missing))}")
+    return found
+
+
+def _import_path(name: str) -> str:
+    if name in BUILT_IN:
+        return f"{__package__}.{BUILT_IN[name]}"
+    if ":" in name:
+        return name
+    installed = {point.name: point.value for point in entry_points(group=ENTRY_POINT_GROUP)}
+    if name not in installed:
+        raise InputError(
+            f"there is no aggregator {name!r}; choose from {', '.join([*BUILT_IN, *installed])}, "
+            "or give your own as module:Class"
+        )
+    return installed[name]

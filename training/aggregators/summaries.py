@@ -1,0 +1,137 @@
+"""What is computed once from a bag, before any model is fitted."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass
+
+import numpy as np
+
+from eigenslide.store.errors import InputError
+from eigenslide.training.aggregators.bags import Array, mean_tile
+from eigenslide.training.aggregators.pca import principal_components
+
+
+@dataclass(frozen=True)
+class Summary(ABC):
+    """A function of one bag that uses no label and no other patient, so it can be cached."""
+
+    @property
+    def key(self) -> str:
+        """Stable text that names the computation, such as `components-90`."""
+        return "-".join([type(self).__name__.lower(), *map(str, astuple(self))])
+
+    @abstractmethod
+    def compute(self, features: Array) -> Array:
+        """Summarise a bag of (N, D) tiles, N ≥ 1."""
+
+    def serves(self, need: "Summary") -> bool:
+        """Whether an aggregator that asks for `need` may be given this instead."""
+        return self == need
+
+
+def merge(needs: Iterable[Summary]) -> dict[Summary, Summary]:
+    """Map each need to the summary to compute for it, so that as few as possible are computed."""
+    served = {need: need for need in needs}
+    for need in served:
+        for other in served:
+            if other.serves(served[need]):
+                served[need] = other
+    return served
+
+
+@dataclass(frozen=True)
+class Tiles(Summary):
+    """The bag itself, (N, D), uncopied. There is nothing to cache."""
+
+    def compute(self, features: Array) -> Array:
+        return features
+
+
+@dataclass(frozen=True)
+class Mean(Summary):
+    """Each feature's mean, (D,)."""
+
+    def compute(self, features: Array) -> Array:
+        return mean_tile(features).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Max(Summary):
+    """Each feature's maximum, (D,)."""
+
+    def compute(self, features: Array) -> Array:
+        return np.asarray(features.max(axis=0), np.float32)
+
+
+@dataclass(frozen=True)
+class Components(Summary):
+    """The mean and k ≤ `count` principal components, (1 + k, D + 1). `unpack` separates them."""
+
+    count: int
+
+    def compute(self, features: Array) -> Array:
+        mean, vectors, spreads = principal_components(features, self.count)
+        packed = np.zeros((1 + len(vectors), len(mean) + 1), np.float32)
+        packed[0, :-1] = mean
+        packed[1:, :-1] = vectors
+        # Per feature, a spread fits in fp16 whenever the features do.
+        packed[1:, -1] = spreads / len(mean) ** 0.5
+        return packed
+
+    def unpack(self, packed: Array) -> tuple[Array, Array, Array]:
+        """The mean, unit eigenvectors and spreads in this summary, or in one that serves it."""
+        mean, rows = packed[0, :-1], packed[1 : 1 + self.count]
+        return mean, rows[:, :-1], rows[:, -1].astype(np.float32) * len(mean) ** 0.5
+
+    def serves(self, need: Summary) -> bool:
+        return isinstance(need, Components) and need.count <= self.count
+
+
+@dataclass(frozen=True)
+class MeanProbability(Summary):
+    """The mean of the tiles' class probabilities, (classes,)."""
+
+    def compute(self, features: Array) -> Array:
+        return mean_tile(class_probabilities(features)).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Votes(Summary):
+    """The share of tiles at which each class is likeliest, (classes,). 0.5 counts as positive."""
+
+    def compute(self, features: Array) -> Array:
+        tiles = class_probabilities(features)
+        counts = np.bincount(tiles[:, ::-1].argmax(axis=1), minlength=tiles.shape[1])[::-1]
+        return (counts / len(tiles)).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Histogram(Summary):
+    """The share of tiles in equal bins of probability: (bins,), or (classes × bins,) past two."""
+
+    bins: int
+
+    def compute(self, features: Array) -> Array:
+        cells = self.cells(features)
+        counts = np.bincount(cells.ravel(), minlength=cells.shape[1] * self.bins)
+        return (counts / len(cells)).astype(np.float32)
+
+    def cells(self, features: Array) -> Array:
+        """Where each tile is counted, (N, 1) or (N, classes). A bin includes its lower edge."""
+        tiles = class_probabilities(features)
+        columns = tiles[:, 1:] if tiles.shape[1] == 2 else tiles
+        # Rounded as the probabilities were: a stored 0.7 lies just below the exact edge.
+        edges = (np.arange(1, self.bins) / self.bins).astype(features.dtype)
+        offsets = self.bins * np.arange(columns.shape[1])
+        return np.asarray(np.searchsorted(edges, columns, side="right") + offsets)
+
+
+def class_probabilities(features: Array) -> Array:
+    """Tile probabilities as (N, classes), given those or the positive class's alone, (N, 1)."""
+    tiles = features.astype(np.float64)
+    if not ((tiles >= 0) & (tiles <= 1)).all():
+        raise InputError(
+            f"tile probabilities must lie in [0, 1], but these run from {tiles.min():g} to "
+            f"{tiles.max():g}; if they are logits, convert them and import them again"
+        )
+    return np.hstack([1 - tiles, tiles]) if tiles.shape[1] == 1 else tiles
