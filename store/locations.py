@@ -1,8 +1,10 @@
 """Paths and s3:// URIs behind one file system interface."""
 
 import os
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from uuid import uuid4
 
 from pyarrow import fs
 
@@ -29,6 +31,40 @@ def filesystem(uri: str) -> tuple[fs.FileSystem, str]:
         return fs.LocalFileSystem(), uri
     options = storage_options(uri)
     return _s3(options.get("endpoint"), options.get("region")), uri.removeprefix("s3://")
+
+
+def read_file(uri: str) -> bytes | None:
+    """A file's content, or None if there is no such file."""
+    files, path = filesystem(uri)
+    try:
+        with files.open_input_stream(path, compression=None) as stream:
+            return bytes(stream.read())
+    except FileNotFoundError:
+        return None
+
+
+def write_file(uri: str, content: bytes) -> None:
+    """Write a file that readers see whole or not at all."""
+    files, path = filesystem(uri)
+    if is_remote(uri):
+        with files.open_output_stream(path, compression=None) as stream:
+            stream.write(content)
+        return
+    target = Path(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{uuid4().hex}.partial")
+    try:
+        partial.write_bytes(content)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def remove_folder(uri: str) -> None:
+    """Remove a folder with all that it holds, if it exists."""
+    files, path = filesystem(uri)
+    with suppress(FileNotFoundError):
+        files.delete_dir(path)
 
 
 def storage_options(uri: str) -> dict[str, str]:

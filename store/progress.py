@@ -34,7 +34,9 @@ class Meter:
         self._bar.update(self._task, completed=self._done, total=self._total, status=status)
         if self._bar.disable and now - self._logged > LOG_EVERY_S:
             self._logged = now
-            left = f", {(self._total - self._done) / rate:,.0f} s left" if self._total and rate else ""
+            left = (
+                f", {(self._total - self._done) / rate:,.0f} s left" if self._total and rate else ""
+            )
             log.info("%s: %s%s", self._title, status, left)
 
 

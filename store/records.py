@@ -14,6 +14,8 @@ class SlideRecord(Frozen):
 
     slide_id: str
     patient_id: str
+    patient_corrected: bool = False
+    """The patient was set in the store, and outranks what the source's name or manifest says."""
     state: Literal["done", "no tissue", "failed"] = "done"
     reason: str = ""
     source: str = ""

@@ -5,15 +5,16 @@ the rest are its flags, and the string under a field is its help. Modules that d
 import nothing heavy, because `--help` loads them all.
 """
 
-import inspect
 import os
 from collections.abc import Callable
 from dataclasses import KW_ONLY, field
 from functools import wraps
-from typing import Annotated, ParamSpec, TypeVar, dataclass_transform
+from inspect import Parameter, Signature
+from typing import Annotated, Any, ParamSpec, TypeVar, dataclass_transform
 
 from pydantic import BeforeValidator, ConfigDict, ValidationError
 from pydantic.dataclasses import dataclass
+from pydantic.fields import FieldInfo
 
 from eigenslide.store.errors import InputError
 
@@ -34,7 +35,6 @@ _STRICT = ConfigDict(
     use_attribute_docstrings=True,
     allow_inf_nan=False,
     coerce_numbers_to_str=True,
-    defer_build=True,
 )
 
 
@@ -56,12 +56,35 @@ class WorkspaceSettings:
     """Path or s3:// URI of the feature store, if not the workspace's own."""
 
 
+def fields_of(declared: Any) -> dict[str, FieldInfo]:
+    """A settings class's fields: positional ones first, and those that every verb shares last."""
+    shared = {"workspace", "store"}
+    fields = declared.__pydantic_fields__.items()
+    return dict(sorted(fields, key=lambda item: (bool(item[1].kw_only), item[0] in shared)))
+
+
+def signature_of(declared: Any) -> Signature:
+    return Signature(
+        [
+            Parameter(
+                name,
+                Parameter.KEYWORD_ONLY if info.kw_only else Parameter.POSITIONAL_OR_KEYWORD,
+                annotation=info.annotation,
+                default=Parameter.empty
+                if info.is_required()
+                else info.get_default(call_default_factory=True),
+            )
+            for name, info in fields_of(declared).items()
+        ]
+    )
+
+
 def validated(declared: Callable[P, S], *args: P.args, **kwargs: P.kwargs) -> S:
     """Build settings, or raise an `InputError` that names each wrong one."""
     try:
         return declared(*args, **kwargs)
     except ValidationError as error:
-        names = list(inspect.signature(declared).parameters)
+        names = list(signature_of(declared).parameters)
         problems = []
         for problem in error.errors():
             where = next(iter(problem["loc"]), "settings")
@@ -83,7 +106,7 @@ def verb(declared: Callable[P, S]) -> Callable[[Callable[[S], R]], Callable[P, R
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
             return run(validated(declared, *args, **kwargs))
 
-        call.__signature__ = inspect.signature(declared)  # type: ignore[attr-defined]
+        call.__signature__ = signature_of(declared)  # type: ignore[attr-defined]
         return call
 
     return decorate

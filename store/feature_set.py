@@ -1,0 +1,178 @@
+"""One feature set: reading bags from it, and adding slides to it."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import lance
+import numpy as np
+import pyarrow as pa
+from lance.commit import CommitConflictError
+from lance.fragment import FragmentMetadata, write_fragments
+from numpy.typing import NDArray
+
+from eigenslide.store import layout
+from eigenslide.store.commits import replace_slides
+from eigenslide.store.derived import Derived
+from eigenslide.store.errors import InputError, some_of
+from eigenslide.store.inventory import Inventory
+from eigenslide.store.lance_tables import open_table
+from eigenslide.store.layout import Tiles, one_of
+from eigenslide.store.locations import storage_options
+from eigenslide.store.outcomes import Outcomes
+from eigenslide.store.records import Bag, SlideRecord
+
+
+@dataclass(frozen=True)
+class Staged:
+    """Rows that are written but that no reader sees yet."""
+
+    records: list[SlideRecord]
+    fragments: list[FragmentMetadata]
+
+
+class FeatureSet:
+    """The vectors of one recipe. It follows other writers, unless it was opened at a tag."""
+
+    def __init__(self, store_uri: str, name: str, tag: str | None = None) -> None:
+        self.store_uri, self.name, self.tag = store_uri, name, tag
+        self.uri = f"{store_uri}/{name}.lance"
+        self.side_uri = f"{store_uri}/{layout.SIDE_FOLDER}/sets/{name}"
+        table = open_table(self.uri)
+        if table is None:
+            raise InputError(f"there is no feature set {name!r} in {store_uri}")
+        if tag is not None:
+            if tag not in (tags := table.tags.list()):
+                raise InputError(f"{name!r} has no tag {tag!r}; it has {some_of(tags) or 'none'}")
+            table = table.checkout_version(tag)
+        self.recipe = layout.recipe_of(table.schema, name)
+        self._table = table
+        self._inventory = Inventory()
+        self._outcomes = Outcomes(f"{self.side_uri}/outcomes")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FeatureSet, (self.store_uri, self.name, self.tag)
+
+    def __repr__(self) -> str:
+        return f"FeatureSet({self.store_uri!r}, {self.name!r}, tag={self.tag!r})"
+
+    def table(self) -> lance.LanceDataset:
+        """The Lance table, at the tag or else at its latest version."""
+        if self.tag is None and (latest := self._table.latest_version) != self._table.version:
+            self._table = self._table.checkout_version(latest)
+        return self._table
+
+    def slides(self) -> list[SlideRecord]:
+        """Every slide that was tried, by id: done, without tissue or failed."""
+        records = self._outcomes.read() | self._inventory.slides(self.table())
+        return [records[slide_id] for slide_id in sorted(records)]
+
+    def patients(self) -> list[str]:
+        """The patients that have a bag."""
+        return sorted({r.patient_id for r in self._inventory.slides(self.table()).values()})
+
+    def bag(self, patient_id: str) -> Bag:
+        """The tiles of all of a patient's slides."""
+        rows = self._rows(one_of("patient_id", [patient_id]), layout.BAG_COLUMNS)
+        if not rows:
+            raise InputError(f"feature set {self.name!r} has no tiles of patient {patient_id!r}")
+        return layout.bag_of(rows)
+
+    def bag_of_slides(self, slide_ids: Iterable[str]) -> Bag:
+        wanted = set(slide_ids)
+        bag = layout.bag_of(self._rows(one_of("slide_id", wanted), layout.BAG_COLUMNS))
+        if missing := wanted.difference(bag.slide_ids):
+            raise InputError(f"feature set {self.name!r} has no tiles of {some_of(missing)}")
+        return bag
+
+    def pin(self) -> "FeatureSet":
+        """Tag the version that is current now, and return a view that stays there."""
+        if self.tag is not None:
+            return self
+        table = self.table()
+        tag = f"pinned-{table.version}"
+        try:
+            table.tags.create(tag, table.version)
+        except (OSError, ValueError):
+            if tag not in table.tags.list():
+                raise
+        return FeatureSet(self.store_uri, self.name, tag)
+
+    @property
+    def derived(self) -> Derived:
+        slides = self._inventory.slides(self.table())
+        return Derived(f"{self.side_uri}/derived", self.recipe, slides)
+
+    def add(
+        self, slides: Iterable[tuple[SlideRecord, NDArray[np.floating], NDArray[np.integer]]]
+    ) -> None:
+        """Store whole slides from their vectors and coordinates, replacing any of the same id."""
+        tiles = {record.slide_id: self.tiles_of(record, *arrays) for record, *arrays in slides}
+        self.commit([self.stage(list(tiles.values()))])
+
+    def tiles_of(self, record: SlideRecord, vectors: NDArray[Any], coords: NDArray[Any]) -> Tiles:
+        """A whole slide, checked and in the store's precision."""
+        vectors = layout.storable(np.ascontiguousarray(vectors), self.recipe)
+        found = {
+            "tiles": len(vectors),
+            "state": "done" if len(vectors) else "no tissue",
+            "digest": record.digest or hashlib.sha256(vectors.data).hexdigest()[:32],
+        }
+        return Tiles(record.model_copy(update=found), vectors, coords, np.arange(len(vectors)))
+
+    def stage(self, runs: Sequence[Tiles]) -> Staged:
+        """Write rows without publishing them. Any process may do this, and many at once."""
+        rows = [layout.rows_of(run, self.recipe) for run in runs if len(run.vectors)]
+        fragments = (
+            write_fragments(
+                pa.Table.from_batches(rows), self._table, storage_options=storage_options(self.uri)
+            )
+            if rows
+            else []
+        )
+        return Staged([run.record for run in runs], fragments)
+
+    def commit(self, staged: Sequence[Staged]) -> None:
+        """Publish slides, each with all its runs, in place of what the set held for them.
+
+        A slide that failed keeps the rows of an earlier success.
+        """
+        if self.tag is not None:
+            raise InputError(f"{self.name!r} was opened at tag {self.tag!r}, and can't be changed")
+        records = [record for each in staged for record in each.records]
+        replace_slides(
+            self.table,
+            self._inventory,
+            slide_ids={record.slide_id for record in records if record.state != "failed"},
+            fragments=[fragment for each in staged for fragment in each.fragments],
+        )
+        self._outcomes.add([record for record in records if record.state != "done"])
+
+    def reassign(self, patient_of: Mapping[str, str], *, corrected: bool = True) -> None:
+        """Give slides to other patients, keeping their vectors."""
+        known = {record.slide_id: record for record in self.slides()}
+        if missing := patient_of.keys() - known.keys():
+            raise InputError(f"feature set {self.name!r} has no slide {some_of(sorted(missing))}")
+        staged = []
+        for slide_id, patient_id in patient_of.items():
+            change = {"patient_id": patient_id, "patient_corrected": corrected}
+            record = known[slide_id].model_copy(update=change)
+            rows = self._rows(one_of("slide_id", [slide_id]), None).sort_by("tile")
+            staged.append(self.stage([layout.tiles_in(rows, record)]))
+        self.commit(staged)
+
+    def refresh_indices(self) -> None:
+        """Index the ids of new rows. Reads are right without this, but slower."""
+        table = self.table()
+        indexed = {index.name for index in table.describe_indices()}
+        # A job that loses here has lost to one that indexes the same rows.
+        with suppress(CommitConflictError):
+            for column in ("slide_id", "patient_id"):
+                if column not in indexed:
+                    table.create_scalar_index(column, "BTREE", name=column)
+            table.optimize.optimize_indices()
+
+    def _rows(self, where: str, columns: list[str] | None) -> pa.Table:
+        return self.table().to_table(columns=columns, filter=where)

@@ -1,0 +1,60 @@
+"""The store: a LanceDB database whose tables are feature sets."""
+
+import os
+import re
+
+from pyarrow.fs import FileSelector
+
+from eigenslide.store.errors import InputError, some_of
+from eigenslide.store.feature_set import FeatureSet
+from eigenslide.store.lance_tables import create_table
+from eigenslide.store.layout import schema_of
+from eigenslide.store.locations import absolute, filesystem
+from eigenslide.store.recipe import Recipe
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
+
+
+class FeatureStore:
+    """The feature sets under one path or s3:// URI."""
+
+    def __init__(self, uri: str | os.PathLike[str]) -> None:
+        self.uri = absolute(os.fspath(uri))
+
+    def __repr__(self) -> str:
+        return f"FeatureStore({self.uri!r})"
+
+    def names(self) -> list[str]:
+        files, path = filesystem(self.uri)
+        entries = files.get_file_info(FileSelector(path, allow_not_found=True))
+        return sorted(e.base_name.removesuffix(".lance") for e in entries if e.extension == "lance")
+
+    def open(self, name: str, tag: str | None = None) -> FeatureSet:
+        """A feature set as it is now, or as it was at `tag`."""
+        if name not in (names := self.names()):
+            held = f"it holds {some_of(names)}" if names else "run embed or import first"
+            raise InputError(f"there is no feature set {name!r} in {self.uri}; {held}")
+        return FeatureSet(self.uri, name, tag)
+
+    def create(self, name: str, recipe: Recipe) -> FeatureSet:
+        """The feature set of this name, made if it is new. One with another recipe is refused."""
+        check_name(name)
+        create_table(f"{self.uri}/{name}.lance", schema_of(recipe))
+        features = FeatureSet(self.uri, name)
+        check_recipe(features, recipe)
+        return features
+
+
+def check_name(name: str) -> None:
+    if not _NAME.fullmatch(name) or ".." in name:
+        raise InputError(
+            f"{name!r} can't name a feature set; use up to 128 letters, digits, '-', '_' and '.'"
+        )
+
+
+def check_recipe(features: FeatureSet, recipe: Recipe) -> None:
+    if differences := features.recipe.differences(recipe):
+        raise InputError(
+            f"feature set {features.name!r} was made with another recipe: its "
+            f"{'; its '.join(differences)}. Use those settings, or another name in --features"
+        )

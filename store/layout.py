@@ -1,0 +1,151 @@
+"""The store's format: a Lance table for each feature set, with a row for each tile.
+
+A slide's record rides in the `slide` column of the first row of each run of its tiles. It is
+therefore committed, versioned and deleted with those tiles, and can never disagree with them.
+"""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from eigenslide.store.errors import InputError, SlideError
+from eigenslide.store.recipe import Recipe
+from eigenslide.store.records import Bag, SlideRecord
+
+FORMAT_VERSION = 1
+SIDE_FOLDER = "_eigenslide"
+"""Holds what is not a feature set, where LanceDB doesn't take it for a table."""
+
+BAG_COLUMNS = ["slide_id", "tile", "x", "y", "vector"]
+
+_FORMAT_KEY, _RECIPE_KEY = b"eigenslide.format", b"eigenslide.recipe"
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """A slide's tiles, or one run of them, on their way into the store."""
+
+    record: SlideRecord
+    """Its `tiles` counts these rows, and its `tiles_lost` all other tiles planned for the slide."""
+    vectors: NDArray[np.floating]
+    coords: NDArray[np.integer]
+    numbers: NDArray[np.integer]
+    """Each tile's place in the slide's order."""
+    files: Sequence[str] | None = None
+    """The image that each pre-cut tile came from."""
+
+
+def vector_dtype(recipe: Recipe) -> type[np.float16] | type[np.float32]:
+    # Half precision would move probabilities across thresholds and the edges of histogram bins.
+    return np.float32 if recipe.holds == "probabilities" else np.float16
+
+
+def storable(vectors: NDArray[np.floating], recipe: Recipe) -> NDArray[np.floating]:
+    """The vectors in the store's precision. What would not survive it is refused."""
+    if vectors.ndim != 2 or vectors.shape[1] != recipe.width:
+        raise SlideError(f"its vectors have shape {vectors.shape}, not (tiles, {recipe.width})")
+    with np.errstate(over="ignore"):
+        stored = vectors.astype(vector_dtype(recipe), copy=False)
+    if not np.isfinite(stored).all():
+        raise SlideError("its vectors hold NaN, or values beyond half precision (±65,504)")
+    return stored
+
+
+def schema_of(recipe: Recipe) -> pa.Schema:
+    return pa.schema(
+        {
+            "slide_id": pa.string(),
+            "patient_id": pa.string(),
+            "x": pa.int32(),
+            "y": pa.int32(),
+            "vector": pa.list_(pa.from_numpy_dtype(vector_dtype(recipe)), recipe.width),
+            "tile": pa.int32(),
+            "file": pa.string(),
+            "slide": pa.string(),
+        },
+        metadata={_FORMAT_KEY: str(FORMAT_VERSION), _RECIPE_KEY: recipe.model_dump_json()},
+    )
+
+
+def recipe_of(schema: pa.Schema, name: str) -> Recipe:
+    metadata = schema.metadata or {}
+    if _FORMAT_KEY not in metadata:
+        raise InputError(f"the table {name!r} was not written by eigenslide; choose another name")
+    if (version := int(metadata[_FORMAT_KEY])) > FORMAT_VERSION:
+        raise InputError(
+            f"feature set {name!r} has format {version}, and this eigenslide reads up to "
+            f"{FORMAT_VERSION}; upgrade eigenslide"
+        )
+    return Recipe.model_validate_json(metadata[_RECIPE_KEY])
+
+
+def rows_of(tiles: Tiles, recipe: Recipe) -> pa.RecordBatch:
+    count, record = len(tiles.vectors), tiles.record
+    absent = pa.nulls(count, pa.string())
+    return pa.record_batch(
+        [
+            pa.repeat(record.slide_id, count),
+            pa.repeat(record.patient_id, count),
+            pa.array(tiles.coords[:, 0], pa.int32()),
+            pa.array(tiles.coords[:, 1], pa.int32()),
+            pa.FixedSizeListArray.from_arrays(pa.array(tiles.vectors.ravel()), recipe.width),
+            pa.array(tiles.numbers, pa.int32()),
+            absent if tiles.files is None else pa.array(tiles.files, pa.string()),
+            pa.concat_arrays(
+                [pa.array([record.model_dump_json(exclude_defaults=True)]), absent[1:]]
+            ),
+        ],
+        schema=schema_of(recipe),
+    )
+
+
+def whole_slide(runs: Sequence[SlideRecord]) -> SlideRecord:
+    """The record of a slide, from the records of its runs."""
+    if len(runs) == 1:
+        return runs[0]
+    tiles, planned = sum(run.tiles for run in runs), runs[0].tiles + runs[0].tiles_lost
+    return runs[0].model_copy(update={"tiles": tiles, "tiles_lost": planned - tiles})
+
+
+def vectors_of(rows: pa.Table) -> NDArray[np.floating]:
+    column = rows["vector"]
+    values = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    vectors: NDArray[np.floating] = values.flatten().to_numpy()
+    return vectors.reshape(len(rows), column.type.list_size)
+
+
+def coords_of(rows: pa.Table) -> NDArray[np.int32]:
+    return np.column_stack([rows["x"].to_numpy(), rows["y"].to_numpy()])
+
+
+def tiles_in(rows: pa.Table, record: SlideRecord) -> Tiles:
+    files = None if rows["file"].null_count else rows["file"].to_pylist()
+    return Tiles(record, vectors_of(rows), coords_of(rows), rows["tile"].to_numpy(), files)
+
+
+def bag_of(rows: pa.Table) -> Bag:
+    """Rows in a fixed order, whichever order their workers finished in."""
+    slide_ids = sorted(pc.unique(rows["slide_id"]).to_pylist())
+    slide_index = pc.index_in(rows["slide_id"], pa.array(slide_ids, pa.string())).to_numpy()
+    features, coords = vectors_of(rows), coords_of(rows)
+    place = slide_index.astype(np.int64) << 32 | rows["tile"].to_numpy()
+    if (np.diff(place) < 0).any():
+        order = np.argsort(place)
+        features, coords, slide_index = features[order], coords[order], slide_index[order]
+    return Bag(features, coords, tuple(slide_ids), slide_index)
+
+
+def one_of(column: str, values: Iterable[str]) -> str:
+    """A filter that matches these ids as text, whatever characters they hold."""
+    literals = ", ".join("'" + value.replace("'", "''") + "'" for value in values)
+    return f"{column} IN ({literals})"
+
+
+def short_hash(*parts: object) -> str:
+    """A file name that stands for these values without revealing them."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
