@@ -38,14 +38,26 @@ class Encoding(Frozen):
     """From an RGB tile to a vector."""
 
     name: str
-    """What the user called the encoder. The other fields, not this one, say which it is."""
+    """What the user called the encoder. Neither this nor `source` says which encoder it is."""
+    source: str = ""
+    """Where the weights were found: a path, an s3:// URI or `hf-hub:OWNER/REPO@COMMIT/FILE`."""
+    library: Literal["timm", "transformers"] = "timm"
     architecture: str
+    options: str = "{}"
+    """The architecture's arguments, as JSON with sorted keys."""
+    stage: int | None = None
+    """The stage after which the network is cut, if it is."""
     weights_sha256: str
     input_px: int
     """Side of the uint8 tiles that the encoder takes, before any crop of its own."""
+    crop_px: int | None = None
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
     pooling: str
+
+    def identity(self) -> dict[str, Any]:
+        """The fields that decide the vectors."""
+        return self.model_dump(exclude={"name", "source"})
 
 
 class Recipe(Frozen):
@@ -70,7 +82,7 @@ class Recipe(Frozen):
     def _identity(self) -> dict[str, Any]:
         return {
             **(self.tiling.model_dump() if self.tiling else {}),
-            **(self.encoding.model_dump(exclude={"name"}) if self.encoding else {}),
+            **(self.encoding.identity() if self.encoding else {}),
             **{f"imported {key}": value for key, value in (self.imported or {}).items()},
             "width": self.width,
             "holds": self.holds,

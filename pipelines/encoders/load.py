@@ -1,0 +1,150 @@
+"""Choosing the fastest way to run an encoder that still gives plain fp32's vectors."""
+
+import logging
+from pathlib import Path
+from typing import Literal, Protocol
+
+import numpy as np
+
+from eigenslide.pipelines.encoders.cache import build_key, made_once
+from eigenslide.pipelines.encoders.fidelity import Pixels, Probes, Vectors, probe_tiles
+from eigenslide.pipelines.encoders.resolve import EncoderSpec
+from eigenslide.store.errors import InputError, JobError
+from eigenslide.store.recipe import Encoding
+
+log = logging.getLogger(__name__)
+
+_CPU_BATCH_SIZE = 2
+_GPU_BATCH_SIZE = 128
+# One batch going up, one being computed, and one coming down or being refilled.
+_GPU_LANES = 3
+_COMPILE_AFTER_S = 300
+
+
+class Encoder(Protocol):
+    """A loaded encoder."""
+
+    @property
+    def batch_size(self) -> int:
+        """The best number of tiles for one call. It falls if a GPU runs out of memory."""
+
+    @property
+    def lanes(self) -> int:
+        """How many threads should be calling `encode` to keep the device busy."""
+
+    @property
+    def backend(self) -> str:
+        """Back end and precision, such as `openvino fp32`."""
+
+    def encode(self, pixels: Pixels) -> Vectors:
+        """uint8 (n, input_px, input_px, 3) to float32 (n, width). Blocking and thread-safe."""
+
+
+def load_encoder(
+    spec: EncoderSpec,
+    *,
+    device: Literal["cpu", "cuda"],
+    precision: Literal["auto", "fp32"],
+    threads: int,
+) -> Encoder:
+    """Load an encoder on this node. `threads` is how many cores it may keep busy."""
+    if device == "cpu" and (encoder := _with_openvino(spec.encoding, precision, threads)):
+        return encoder
+    return _with_torch(spec, device, precision, threads)
+
+
+def _with_openvino(encoding: Encoding, precision: str, threads: int) -> Encoder | None:
+    from eigenslide.pipelines.encoders.openvino_runner import OpenVinoRunner, processor_has_bf16
+
+    probes = _probes(encoding)
+    half = precision == "auto" and processor_has_bf16()
+    for candidate in ("bf16", "fp32") if half else ("fp32",):
+        try:
+            runner = OpenVinoRunner(_converted(encoding), precision=candidate, threads=threads)
+            if probes.passed_by(runner.encode):
+                return runner
+            reason = "its vectors are too far from plain fp32's"
+        except RuntimeError as error:
+            reason = str(error)
+        log.info("%s doesn't run on OpenVINO in %s: %s", encoding.name, candidate, reason)
+    log.warning("OpenVINO can't run %s, so torch does, more slowly", encoding.name)
+    return None
+
+
+def _with_torch(spec: EncoderSpec, device: str, precision: str, threads: int) -> Encoder:
+    import torch
+
+    from eigenslide.pipelines.encoders.build import build_network
+    from eigenslide.pipelines.encoders.class_token import skip_unused_tokens
+    from eigenslide.pipelines.encoders.torch_runner import TorchRunner
+
+    encoding, on_gpu = spec.encoding, device == "cuda"
+    if on_gpu and not torch.cuda.is_available():
+        raise InputError("a GPU was asked for, but torch finds none on this node; use the CPU")
+    torch.set_num_threads(threads)
+    probes = _probes(encoding)
+    network = build_network(encoding)
+    skip_unused_tokens(network.backbone, encoding.pooling)
+    try:
+        runner = TorchRunner(
+            network,
+            device=device,
+            input_px=encoding.input_px,
+            width=spec.width,
+            batch_size=_GPU_BATCH_SIZE if on_gpu else 2 * threads,
+            lanes=_GPU_LANES if on_gpu else 2,
+            faithful=probes.passed_by,
+            compile_after_s=_COMPILE_AFTER_S if on_gpu else np.inf,
+        )
+        if on_gpu and precision == "auto":
+            has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+            runner.use_first_faithful(torch.float16, *([torch.bfloat16] if has_bf16 else []))
+        faithful = probes.passed_by(runner.encode)
+    except torch.OutOfMemoryError:
+        raise JobError(
+            f"encoder {encoding.name!r} doesn't fit in the GPU's free memory; give each actor a "
+            "larger share of a GPU, or choose a smaller encoder"
+        ) from None
+    if not faithful:
+        raise JobError(
+            f"{runner.backend} gives other vectors for {encoding.name!r} than plain torch on the "
+            "CPU; check this node's drivers, or use another device"
+        )
+    return runner
+
+
+def _probes(encoding: Encoding) -> Probes:
+    def make(folder: Path) -> None:
+        import torch
+
+        from eigenslide.pipelines.encoders.build import build_network
+
+        pixels = probe_tiles(encoding.input_px)
+        network = build_network(encoding)
+        reference = torch.cat([network(tile) for tile in torch.from_numpy(pixels).split(1)])
+        if not reference.isfinite().all():
+            raise InputError(f"encoder {encoding.name!r} gives NaN or infinity; check its weights")
+        np.savez(folder / "probes.npz", pixels=pixels, reference=reference.numpy())
+
+    with np.load(made_once("probes", build_key(encoding.identity()), make) / "probes.npz") as saved:
+        return Probes(**saved)
+
+
+def _converted(encoding: Encoding) -> Path:
+    """The converted model's file. Raises RuntimeError for a network that won't convert."""
+
+    def make(folder: Path) -> None:
+        from eigenslide.pipelines.encoders.build import build_network
+        from eigenslide.pipelines.encoders.class_token import skip_unused_tokens
+        from eigenslide.pipelines.encoders.openvino_convert import convert
+        from eigenslide.pipelines.encoders.quiet_openvino import openvino
+
+        network = build_network(encoding)
+        skip_unused_tokens(network.backbone, encoding.pooling)
+        try:
+            model = convert(network, batch_size=_CPU_BATCH_SIZE, input_px=encoding.input_px)
+        except Exception as error:  # the front end's errors share no narrower base
+            raise RuntimeError(str(error)) from error
+        openvino.save_model(model, folder / "model.xml", compress_to_fp16=False)
+
+    return made_once("openvino", build_key(encoding.identity()), make) / "model.xml"

@@ -1,0 +1,104 @@
+"""From what the user typed, or what a model remembers, to an encoder that any node can load."""
+
+import json
+from pathlib import Path
+
+from eigenslide.pipelines.encoders.cache import build_key, remembered
+from eigenslide.pipelines.encoders.records import find_record
+from eigenslide.pipelines.encoders.weights import (
+    SUFFIXES,
+    fetch,
+    fetch_matching,
+    locate,
+    stamp,
+    weights_of,
+)
+from eigenslide.store.errors import InputError
+from eigenslide.store.locations import absolute, is_remote
+from eigenslide.store.recipe import Encoding, Frozen
+
+POOLINGS = ("model", "class", "mean", "class+mean", "none")
+
+
+class EncoderSpec(Frozen):
+    """An encoder whose weights were found and fit their network."""
+
+    encoding: Encoding
+    width: int
+
+
+def resolve_encoder(
+    name: str, *, weights: str | None = None, pooling: str | None = None
+) -> EncoderSpec:
+    """Look up a catalogue name, a timm name, a hub id, or a local folder or weights file.
+
+    `weights` replaces the encoder's own. The answer is remembered until a local file changes, so
+    a hub encoder stays at the commit that this machine first saw.
+    """
+    if pooling is not None and pooling not in POOLINGS:
+        raise InputError(f"there is no pooling {pooling!r}; there are {', '.join(POOLINGS)}")
+    location = absolute(name) if _is_location(name) else None
+    source = locate(given) if (given := weights or location) else None
+
+    def look_up() -> str:
+        from eigenslide.pipelines.encoders.describe import describe
+
+        blueprint, found = describe(name, location=location, source=source)
+        return Encoding(
+            name=name,
+            source=found,
+            library=blueprint.library,
+            architecture=blueprint.architecture,
+            options=json.dumps(blueprint.options, sort_keys=True),
+            stage=blueprint.stage,
+            weights_sha256=fetch(found).name,
+            input_px=blueprint.input_px,
+            crop_px=blueprint.crop_px,
+            mean=blueprint.mean,
+            std=blueprint.std,
+            pooling=pooling or blueprint.pooling,
+        ).model_dump_json()
+
+    key = build_key(name, pooling, _stamps(location), _stamps(source))
+    return _spec(Encoding.model_validate_json(remembered("names", key, look_up)))
+
+
+def encoder_for(encoding: Encoding, *, weights: str | None = None) -> EncoderSpec:
+    """The encoder of a recipe. `weights` says where its weights are now, if they have moved."""
+    if weights:
+        encoding = encoding.model_copy(update={"source": locate(weights)})
+        fetch_matching(encoding, encoding.source)
+    else:
+        weights_of(encoding)
+    return _spec(encoding)
+
+
+def _spec(encoding: Encoding) -> EncoderSpec:
+    def measure() -> str:
+        from eigenslide.pipelines.encoders.build import build_network, output_width
+
+        return str(output_width(build_network(encoding), encoding))
+
+    width = remembered("widths", build_key(encoding.identity()), measure)
+    return EncoderSpec(encoding=encoding, width=int(width))
+
+
+def _is_location(name: str) -> bool:
+    if find_record(name):
+        return False
+    if is_remote(name) or name.startswith(("/", ".", "~")):
+        return True
+    # A folder of results may well be named after a timm model, so a bare name needs more than that.
+    path = Path(name)
+    if "/" in name:
+        return path.exists() or name.endswith(SUFFIXES)
+    return path.is_file() or (path / "config.json").is_file()
+
+
+def _stamps(uri: str | None) -> list[list[object]]:
+    """Stamps of a file or folder, and of every file that may describe it."""
+    if uri is None:
+        return []
+    folders = (uri, uri.rpartition("/")[0])
+    names = ("config.json", "preprocessor_config.json")
+    return [stamp(uri), *(stamp(f"{folder}/{name}") for folder in folders for name in names)]
