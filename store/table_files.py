@@ -1,0 +1,173 @@
+"""From a delimited, Excel or Parquet file to rows of text."""
+
+import csv
+import io
+import re
+import zipfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from datetime import date, time
+from itertools import islice
+
+import pyarrow as pa
+from pyarrow import fs
+from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
+
+from eigenslide.store.errors import InputError, some_of
+from eigenslide.store.locations import filesystem
+from eigenslide.store.table_layout import HEAD_ROWS, Row, count_named, name_key
+
+MAX_BYTES = 512 * 2**20
+MAX_CELLS = 50_000_000
+
+WORKBOOK_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+PARQUET_MAGIC = b"PAR1\x15"
+
+FORMULA_START = re.compile(r"'*(?:[=+\-@\t\r]|# )")
+"""Text that a spreadsheet would compute, or that would read as a comment, and its escapes."""
+
+_SEPARATORS = ",\t;|"
+
+
+def read_bytes(uri: str) -> bytes:
+    """The whole file, unpacked if its name ends in `.gz`."""
+    system, path = filesystem(uri)
+    try:
+        info = system.get_file_info(path)
+        if info.type == fs.FileType.NotFound:
+            raise InputError(f"there is no table at {uri!r}; check the path")
+        if info.type == fs.FileType.Directory:
+            raise InputError(f"{uri!r} is a folder; give a CSV, TSV, Excel or Parquet file")
+        _check_size(uri, size_bytes=info.size or 0)
+        data = bytearray()
+        with system.open_input_stream(path) as stream:
+            while block := stream.read(2**22):
+                data += block
+                _check_size(uri, size_bytes=len(data))
+    except OSError as error:
+        raise InputError(f"can't read {uri!r}: {error}") from None
+    return bytes(data)
+
+
+def _check_size(uri: str, *, size_bytes: int = 0, cells: int = 0) -> None:
+    if size_bytes > MAX_BYTES or cells > MAX_CELLS:
+        raise InputError(
+            f"{uri!r} is over the limit for a table ({MAX_BYTES // 2**20} MB unpacked, "
+            f"{MAX_CELLS:,} cells); keep only the rows and columns that you need"
+        )
+
+
+def delimited_rows(uri: str, data: bytes, wanted: Sequence[str]) -> list[Row]:
+    """The rows that aren't empty."""
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{uri!r} is not UTF-8 text (line {line}); save it as 'CSV UTF-8' or as a workbook"
+        ) from None
+    if "\0" in text:
+        raise InputError(f"{uri!r} is not UTF-8 text; save it as 'CSV UTF-8' or as a workbook")
+    separator = max(_SEPARATORS, key=lambda one: _fit(uri, text[: 2**22], one, wanted))
+    _check_size(uri, cells=text.count(separator) + text.count("\n"))
+    rows = list(_split(uri, text, separator))
+    if "'" in text:
+        for row in rows:
+            row.cells[:] = map(_unescaped, row.cells)
+    return rows
+
+
+def _unescaped(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and FORMULA_START.match(cell) else cell
+
+
+def _split(uri: str, text: str, separator: str) -> Iterator[Row]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=True)
+    line = 1
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                yield Row(line, cells)
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{uri!r}, line {line}: a quotation mark is unclosed or misplaced ({error}); "
+            'put the whole cell in quotes and write "" for a mark inside it'
+        ) from None
+
+
+def _fit(uri: str, text: str, separator: str, wanted: Sequence[str]) -> tuple[int, int, int]:
+    """How well a separator works: wanted names found, rows of one width, and that width."""
+    head: list[Row] = []
+    with suppress(InputError):
+        head.extend(islice(_split(uri, text, separator), HEAD_ROWS))
+    named = max((count_named(row, wanted) for row in head), default=0)
+    widths = Counter(len(row.cells) for row in head if len(row.cells) > 1)
+    rows, width = max(((rows, width) for width, rows in widths.items()), default=(0, 1))
+    # A separator that splits few rows is punctuation in a table of one column.
+    return (named, rows, width) if 2 * widths.total() > len(head) else (named, 0, 1)
+
+
+def workbook_rows(uri: str, data: bytes, sheet: str | None) -> dict[str, list[Row]]:
+    """The rows that aren't empty, for the named sheet or for every visible one."""
+    try:
+        if zipfile.is_zipfile(io.BytesIO(data)):
+            with zipfile.ZipFile(io.BytesIO(data)) as archive:
+                _check_size(uri, size_bytes=sum(part.file_size for part in archive.infolist()))
+        book = CalamineWorkbook.from_filelike(io.BytesIO(data))
+        sheets = {}
+        for name in _sheet_names(uri, book, sheet):
+            cells = book.get_sheet_by_name(name, load_merged_cells=False)
+            _check_size(uri, cells=(cells.total_height + 1) * (cells.total_width + 1))
+            values = cells.to_python(skip_empty_area=False)
+            rows = (Row(line, list(map(_cell_text, row))) for line, row in enumerate(values, 1))
+            sheets[name] = [row for row in rows if row.filled]
+    except (CalamineError, zipfile.BadZipFile) as error:
+        raise InputError(
+            f"can't read {uri!r} as a workbook ({error}); save it again, without a password"
+        ) from None
+    return sheets
+
+
+def _sheet_names(uri: str, book: CalamineWorkbook, sheet: str | None) -> list[str]:
+    sheets = [one for one in book.sheets_metadata if one.typ == SheetTypeEnum.WorkSheet]
+    if sheet is None:
+        return [one.name for one in sheets if one.visible == SheetVisibleEnum.Visible]
+    names = [one.name for one in sheets]
+    chosen = [sheet] if sheet in names else [n for n in names if name_key(n) == name_key(sheet)]
+    if not chosen:
+        raise InputError(f"{uri!r} has no sheet {sheet!r}; it has {some_of(names, most=20)}")
+    return chosen
+
+
+def _cell_text(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).upper()
+    # Excel keeps 15 digits. A longer number keeps its exponent, so that it can't pass for an id.
+    if isinstance(value, float | int) and abs(value) >= 1e15:
+        return f"{value:.14E}"
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return value.isoformat() if isinstance(value, date | time) else str(value)
+
+
+def parquet_rows(uri: str, data: bytes) -> tuple[list[str], list[Row]]:
+    """Column names and rows. Columns of lists or bytes have no text, and are left out."""
+    from pyarrow import parquet
+
+    try:
+        file = parquet.ParquetFile(pa.BufferReader(data))
+        names = [field.name for field in file.schema_arrow if _has_text(field.type)]
+        _check_size(uri, cells=file.metadata.num_rows * len(names))
+        columns = [
+            column.cast(pa.large_string()).fill_null("").to_pylist()
+            for column in file.read(columns=names).columns
+        ]
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"can't read {uri!r} as Parquet ({error}); write it again") from None
+    return names, [Row(line, list(row)) for line, row in enumerate(zip(*columns, strict=True), 1)]
+
+
+def _has_text(kind: pa.DataType) -> bool:
+    return not (pa.types.is_nested(kind) or "binary" in str(kind))

@@ -1,0 +1,146 @@
+"""Matching a cohort's patients with the slides of a feature set."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from eigenslide.store.errors import InputError, some_of
+from eigenslide.store.identifiers import IdIndex, content_of, patient_id_of
+from eigenslide.store.records import SlideRecord
+from eigenslide.training.cohorts.cohort import Cohort
+
+
+@dataclass(frozen=True)
+class Joined:
+    cohort: Cohort
+    """The patients who have a label and tiles, under the ids to split folds by."""
+    slides: Mapping[str, tuple[str, ...]]
+    """Each of those patients' finished slides."""
+    only_in_table: tuple[str, ...]
+    """Labelled patients with no slide in the store."""
+    only_in_store: tuple[str, ...]
+    """The store's patients that no label reaches."""
+    without_tiles: Mapping[str, str]
+    """Labelled patients whose slides are all blank or failed, each with the reason."""
+    copies: tuple[tuple[str, ...], ...]
+    """Groups of patients who share a slide's content. Folds must not separate a group."""
+
+
+def join(cohort: Cohort, records: Sequence[SlideRecord]) -> Joined:
+    """Find each patient's slides: those that the tables list, else those of that id."""
+    records = sorted(records, key=lambda record: record.slide_id)
+    owned = _by_listed_slides(cohort, records)
+    by_tables = bool(owned)
+    owned = owned or _by_id(cohort, records)
+
+    rows: dict[str, list[int]] = defaultdict(list)
+    slides: dict[str, dict[str, SlideRecord]] = defaultdict(dict)
+    for row, table_id in enumerate(cohort.patient_ids):
+        for record in owned.get(table_id, ()):
+            # A table with a row for each slide relies on the store to say who the patient is.
+            patient = table_id if by_tables else _patient(record)
+            rows[patient].append(row)
+            slides[patient][record.slide_id] = record
+    for patient, merged in rows.items():
+        _check_agreement(cohort, patient, merged)
+
+    done = {p: [r for r in slides[p].values() if r.state == "done"] for p in sorted(slides)}
+    usable = {patient: finished for patient, finished in done.items() if finished}
+    reached = {_patient(record) for found in slides.values() for record in found.values()}
+    return Joined(
+        cohort=replace(cohort.take([rows[p][0] for p in usable]), patient_ids=tuple(usable)),
+        slides={p: tuple(sorted(r.slide_id for r in found)) for p, found in usable.items()},
+        only_in_table=tuple(p for p in cohort.patient_ids if p not in owned),
+        only_in_store=tuple(sorted({_patient(record) for record in records} - reached)),
+        without_tiles={
+            patient: "; ".join(sorted({r.reason or r.state for r in slides[patient].values()}))
+            for patient in done
+            if patient not in usable
+        },
+        copies=_copies(usable),
+    )
+
+
+def _patient(record: SlideRecord) -> str:
+    return patient_id_of(record.patient_id)
+
+
+def _match(spellings: Collection[str], ids: Collection[str]) -> dict[str, str]:
+    """For each spelling, the stored id that it stands for. An exact spelling has first claim."""
+    index = IdIndex(ids)
+    matches = {spelling: spelling for spelling in spellings if spelling in ids}
+    for spelling in sorted(set(spellings) - set(matches)):
+        free = [found for found in index.candidates(spelling) if found not in spellings]
+        if len(free) > 1:
+            raise InputError(
+                f"the table's id {spelling!r} could be any of {some_of(free)} in the store; "
+                "spell it as the store does"
+            )
+        if free:
+            matches[spelling] = free[0]
+    return matches
+
+
+def _by_id(cohort: Cohort, records: Sequence[SlideRecord]) -> dict[str, list[SlideRecord]]:
+    """The table's ids are the store's patients or, where that matches more, its slides."""
+    by_patient: dict[str, list[SlideRecord]] = defaultdict(list)
+    for record in records:
+        by_patient[_patient(record)].append(record)
+    by_slide = {record.slide_id: [record] for record in records}
+    table_ids = {*cohort.patient_ids, *cohort.excluded}
+    readings = [
+        {spelling: stored[found] for spelling, found in _match(table_ids, stored).items()}
+        for stored in (by_patient, by_slide)
+    ]
+    return max(readings, key=len)
+
+
+def _by_listed_slides(
+    cohort: Cohort, records: Sequence[SlideRecord]
+) -> dict[str, list[SlideRecord]]:
+    by_slide = {record.slide_id: record for record in records}
+    matches = _match({name for names in cohort.slide_names.values() for name in names}, by_slide)
+    owned: dict[str, list[SlideRecord]] = defaultdict(list)
+    owners: dict[str, tuple[str, str]] = {}
+    for patient, names in cohort.slide_names.items():
+        for record in (by_slide[matches[name]] for name in names if name in matches):
+            owned[patient].append(record)
+            other, other_slide = owners.setdefault(_patient(record), (patient, record.slide_id))
+            if other != patient:
+                raise InputError(
+                    f"the tables give slide {other_slide!r} to patient {other!r} and slide "
+                    f"{record.slide_id!r} to {patient!r}, but in the store both belong to "
+                    f"{_patient(record)!r}; correct whichever is wrong"
+                )
+    return dict(owned)
+
+
+def _check_agreement(cohort: Cohort, patient: str, rows: list[int]) -> None:
+    columns = {
+        "labels": cohort.labels,
+        "splits": cohort.splits,
+        "folds": cohort.folds,
+        "hospitals": cohort.hospitals,
+        "clinical values": cohort.clinical,
+    }
+    for name, values in columns.items():
+        if values is not None and len({values[row] for row in rows}) > 1:
+            ids = sorted({cohort.patient_ids[row] for row in rows})
+            raise InputError(
+                f"the table's {some_of(ids)} are one patient in the store, {patient!r}, but have "
+                f"conflicting {name}; give them the same value"
+            )
+
+
+def _copies(slides: Mapping[str, list[SlideRecord]]) -> tuple[tuple[str, ...], ...]:
+    sharing: dict[str, set[str]] = defaultdict(set)
+    for patient, records in slides.items():
+        for record in records:
+            if record.digest:
+                sharing[content_of(record.digest)].add(patient)
+    groups: dict[str, frozenset[str]] = {}
+    for patients in sharing.values():
+        if len(patients) > 1:
+            group = frozenset(patients).union(*(groups.get(patient, ()) for patient in patients))
+            groups |= dict.fromkeys(group, group)
+    return tuple(sorted(tuple(sorted(group)) for group in set(groups.values())))

@@ -1,0 +1,107 @@
+"""Which patient each row of a table is about, and one value for each patient."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from eigenslide.store.errors import InputError, some_of
+from eigenslide.store.identifiers import patient_id_of, tcga_barcode
+from eigenslide.store.table_layout import name_key
+from eigenslide.store.tables import Table
+
+T = TypeVar("T")
+
+SLIDE_COLUMNS = ("slide_id", "filename", "slide", "slide_name", "slide_file", "wsi")
+ID_COLUMNS = ("patient_id", "patient", "case_id", "id")
+
+_ID_WORD = "(id|ids|identifier|barcode|code|no|nr|number|name|uuid|submitterid)?"
+# From the widest unit to the narrowest, since folds must keep a whole person together.
+_ID_NAMES = [
+    re.compile(pattern)
+    for pattern in (
+        rf"(tcga|bcr)?(patient|participant|subject|donor){_ID_WORD}|pid|pat?id|ptid|mrn",
+        rf"(tcga|bcr)?cases?{_ID_WORD}|submitterid",
+        rf"id|identifier|barcode|(tcga|bcr)?(sample|specimen|bag){_ID_WORD}",
+        rf"(slide|wsi|image|file){_ID_WORD}",
+    )
+]
+_ROUNDED = re.compile(r"\d[.,]\d+E\+(1[1-9]|[2-9]\d)", re.IGNORECASE)
+
+
+def find_id_column(table: Table, *, named: str | None, taken: Collection[str] = ()) -> str:
+    """The user's choice, else the one column whose name or content says that it is the id."""
+    if named is not None:
+        return table.column(named)
+    free = [column for column in table.columns if column not in taken]
+    for pattern in _ID_NAMES:
+        candidates = [column for column in free if pattern.fullmatch(name_key(column))]
+        # TCGA's own tables have a `patient_id` that is only the barcode's last four characters.
+        candidates = _with_barcodes(table, candidates) or candidates
+        if candidates:
+            break
+    else:
+        candidates = _with_barcodes(table, free) or (free if len(free) == 1 else [])
+    if len({tuple(_row_ids(table, column)) for column in candidates}) == 1:
+        return candidates[0]
+    raise InputError(
+        f"can't tell which column of {table.source} holds the patient id; "
+        f"pass --id-column with one of {some_of(candidates or free, most=12)}"
+    )
+
+
+def _with_barcodes(table: Table, columns: Sequence[str]) -> list[str]:
+    return [
+        column
+        for column in columns
+        if 2 * sum(tcga_barcode(cell) is not None for cell in table.cells(column)) > len(table)
+    ]
+
+
+def _row_ids(table: Table, column: str) -> list[str]:
+    return [patient_id_of(cell.strip()) for cell in table.cells(column)]
+
+
+@dataclass(frozen=True)
+class Patients:
+    """A table's rows by patient."""
+
+    table: Table
+    id_column: str
+    rows: dict[str, list[int]]
+    rows_without_id: list[int]
+
+    def merge(self, column: str, values: Sequence[T | None], *, advice: str = "") -> dict[str, T]:
+        """One of the rows' `values` for each patient who has any. Rows that differ are refused."""
+        merged: dict[str, T] = {}
+        conflicts: dict[str, list[int]] = {}
+        for patient, rows in self.rows.items():
+            distinct = {value: row for row in reversed(rows) if (value := values[row]) is not None}
+            if len(distinct) > 1:
+                conflicts[patient] = sorted(distinct.values())
+            elif distinct:
+                merged[patient] = next(iter(distinct))
+        if conflicts:
+            (patient, rows), *others = conflicts.items()
+            cells = self.table.cells(column)
+            said = " and ".join(f"{cells[r]!r} on line {self.table.lines[r]}" for r in rows[:3])
+            more = f" (also conflicting: {some_of(p for p, _ in others)})" if others else ""
+            raise InputError(
+                f"patient {patient!r} has conflicting values of {column!r} in {self.table.source}: "
+                f"{said}{more}; {advice or 'correct or remove the wrong rows'}"
+            )
+        return merged
+
+
+def group_by_patient(table: Table, id_column: str) -> Patients:
+    """Ids lose only the spaces around them, and TCGA samples become their patient."""
+    rows: dict[str, list[int]] = {}
+    for index, patient in enumerate(_row_ids(table, id_column)):
+        if _ROUNDED.fullmatch(patient):
+            raise InputError(
+                f"{table.where(index)}: the id {patient!r} is a long number that a spreadsheet "
+                "has rounded; format the column as text and enter the ids again"
+            )
+        rows.setdefault(patient, []).append(index)
+    without_id = rows.pop("", [])
+    return Patients(table, id_column, dict(sorted(rows.items())), without_id)

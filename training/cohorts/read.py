@@ -1,0 +1,165 @@
+"""From a clinical table to a cohort."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from eigenslide.store.errors import InputError, some_of
+from eigenslide.store.identifiers import tcga_barcode
+from eigenslide.store.tables import Table, is_missing, read_table
+from eigenslide.training.cohorts.classes import order_classes, read_labels
+from eigenslide.training.cohorts.clinical import read_sides, read_texts
+from eigenslide.training.cohorts.cohort import NO_FOLD, UNKNOWN_HOSPITAL, Cohort, Split
+from eigenslide.training.cohorts.patients import (
+    ID_COLUMNS,
+    Patients,
+    find_id_column,
+    group_by_patient,
+)
+from eigenslide.training.cohorts.settings import LabelSettings
+from eigenslide.training.cohorts.slide_lists import read_slide_names
+from eigenslide.training.cohorts.spellings import SPLITS, natural_order, usual_spellings, value_key
+
+_LEAK = "a model would be scored on a patient that it learned from, so give each patient one value"
+
+
+def read_cohort(table_uri: str, settings: LabelSettings) -> Cohort:
+    """Read the patients who have a label. Show `notes` to the user: they say what was chosen."""
+    everyone = _read_patients(table_uri, settings)
+    table = everyone.table
+    cells = table.cells(settings.target)
+    with_id = [cells[row] for rows in everyone.rows.values() for row in rows]
+    labelling = read_labels(with_id, settings)
+    # A value that the options leave out still contradicts another label of the same patient.
+    stated = {c: labelling.class_of.get(c) or (None if is_missing(c) else "") for c in set(cells)}
+    labels = everyone.merge(settings.target, [stated[cell] for cell in cells])
+    excluded = {
+        patient: _why_unlabelled(settings.target, [cells[row].strip() for row in rows])
+        for patient, rows in everyone.rows.items()
+        if not labels.get(patient)
+    }
+
+    patients = _without(everyone, excluded)
+    splits = _read_splits(patients, settings.split_column) if settings.split_column else None
+    if splits is not None:
+        excluded |= {p: "no split" for p in patients.rows if p not in splits}
+    tested = {patient for patient, split in (splits or {}).items() if split == "test"}
+    folds = _read_folds(patients, settings.fold_column, tested) if settings.fold_column else None
+    if folds is not None:
+        excluded = {p: "no fold" for p in patients.rows if p not in folds} | excluded
+
+    patients = _without(everyone, excluded)
+    ids = tuple(patients.rows)
+    classes, notes = order_classes(
+        [labels[patient] for patient in ids],
+        training_labels=[labels[patient] for patient in ids if patient not in tested],
+        positive=labelling.positive,
+        target=settings.target,
+    )
+    place = {name: index for index, name in enumerate(classes)}
+    return Cohort(
+        patient_ids=ids,
+        labels=np.array([place[labels[patient]] for patient in ids], dtype=np.int64),
+        classes=classes,
+        hospitals=_read_hospitals(patients, settings.hospital_column),
+        clinical=_read_prior_values(patients, settings),
+        splits=None if splits is None else tuple(splits[patient] for patient in ids),
+        folds=None if folds is None else np.array([folds[p] for p in ids], dtype=np.int64),
+        excluded=dict(sorted(excluded.items())),
+        slide_names=read_slide_names(everyone, settings.slide_table),
+        id_column=everyone.id_column,
+        notes=(*labelling.notes, *notes, *_left_out(table, everyone.rows_without_id, excluded)),
+    )
+
+
+def _read_patients(table_uri: str, settings: LabelSettings) -> Patients:
+    if settings.side_column and settings.prior_column:
+        raise InputError("a model has one prior; pass --side-column or --prior-column, not both")
+    others = [
+        settings.side_column,
+        settings.prior_column,
+        settings.hospital_column,
+        settings.split_column,
+        settings.fold_column,
+    ]
+    named = [settings.target, *filter(None, others)]
+    ids = [settings.id_column] if settings.id_column else ID_COLUMNS
+    table = read_table(table_uri, wanted=[*named, *ids], sheet=settings.sheet)
+    target, *columns = map(table.column, named)
+    if not table.rows:
+        raise InputError(f"{table.source} has a header and no rows; add one for each patient")
+    id_column = find_id_column(table, named=settings.id_column, taken=[target, *columns])
+    if target in (id_column, *columns):
+        raise InputError(f"column {target!r} is the target, so it can't also serve another option")
+    return group_by_patient(table, id_column)
+
+
+def _without(patients: Patients, excluded: dict[str, str]) -> Patients:
+    return replace(patients, rows={p: r for p, r in patients.rows.items() if p not in excluded})
+
+
+def _why_unlabelled(target: str, cells: list[str]) -> str:
+    cell = min(cells, key=is_missing)
+    return f"{target} is {cell!r}" if cell else f"{target} is empty"
+
+
+def _read_splits(patients: Patients, column: str) -> dict[str, Split]:
+    cells = patients.table.cells(column)
+    splits = {cell: SPLITS.get(value_key(cell).removesuffix(" set")) for cell in set(cells)}
+    unknown = {
+        row: cells[row]
+        for rows in patients.rows.values()
+        for row in rows
+        if splits[cells[row]] is None and not is_missing(cells[row])
+    }
+    if unknown:
+        raise InputError(
+            f"{patients.table.where(min(unknown))}: column {column!r} has "
+            f"{some_of(sorted(set(unknown.values())))}; a split is train, val or test "
+            "(for numbered folds, pass --fold-column)"
+        )
+    return patients.merge(column, [splits[cell] for cell in cells], advice=_LEAK)
+
+
+def _read_folds(patients: Patients, column: str, tested: set[str]) -> dict[str, int]:
+    cells = patients.table.cells(column)
+    usual = {c: None if is_missing(c) else text for c, text in usual_spellings(cells).items()}
+    names = patients.merge(column, [usual[cell] for cell in cells], advice=_LEAK)
+    names = {patient: name for patient, name in names.items() if patient not in tested}
+    order = sorted(set(names.values()), key=natural_order)
+    if len(order) < 2:
+        raise InputError(f"column {column!r} must name at least two folds outside the test split")
+    number = {name: index for index, name in enumerate(order)}
+    return {p: number[name] for p, name in names.items()} | dict.fromkeys(tested, NO_FOLD)
+
+
+def _read_hospitals(patients: Patients, column: str | None) -> tuple[str, ...] | None:
+    if column:
+        known = read_texts(patients, column)
+    else:
+        known = {p: barcode.hospital for p in patients.rows if (barcode := tcga_barcode(p))}
+    return (
+        tuple(known.get(patient, UNKNOWN_HOSPITAL) for patient in patients.rows) if known else None
+    )
+
+
+def _read_prior_values(
+    patients: Patients, settings: LabelSettings
+) -> tuple[str | None, ...] | None:
+    if settings.side_column:
+        return tuple(map(read_sides(patients, settings.side_column).get, patients.rows))
+    if settings.prior_column:
+        return tuple(map(read_texts(patients, settings.prior_column).get, patients.rows))
+    return None
+
+
+def _left_out(table: Table, rows_without_id: list[int], excluded: dict[str, str]) -> list[str]:
+    notes = []
+    if excluded:
+        reasons = Counter(excluded.values()).most_common()
+        notes.append("patients left out: " + "; ".join(f"{why} ({n:,})" for why, n in reasons[:8]))
+    if rows_without_id:
+        lines = some_of(table.lines[row] for row in rows_without_id).replace("'", "")
+        notes.append(f"rows without an id are left out: line {lines}")
+    return notes

@@ -1,0 +1,48 @@
+"""How a clinical table is to be read."""
+
+from dataclasses import KW_ONLY
+from typing import Annotated
+
+from eigenslide.store.settings import Location, OneOrMore, WorkspaceSettings, settings
+
+
+@settings
+class LabelSettings(WorkspaceSettings):
+    """What every verb that reads labels takes."""
+
+    _: KW_ONLY
+    target: str
+    """Column that holds the label."""
+    positive: Annotated[tuple[str, ...], OneOrMore] = ()
+    """Value of the target that counts as positive. May be repeated."""
+    negative: Annotated[tuple[str, ...], OneOrMore] = ()
+    """Value that counts as negative. With both named, patients with other values are left out."""
+    relabel: Annotated[tuple[str, ...], OneOrMore] = ()
+    """VALUE=CLASS reads a value as that class; VALUE= leaves its patients out. May be repeated."""
+    id_column: str | None = None
+    """Column that holds the patient id, if it isn't evident."""
+    sheet: str | None = None
+    """Sheet of the workbook, if more than one has the target."""
+    slide_table: Location | None = None
+    """Table that says which slides belong to which patient, such as STAMP's."""
+    side_column: str | None = None
+    """Column with the colorectal tumour's side, anatomic site or ICD code, for the side prior."""
+    prior_column: str | None = None
+    """Any other column to build the prior from."""
+    hospital_column: str | None = None
+    """Column that names the hospital. TCGA barcodes give it without one."""
+    split_column: str | None = None
+    """Column that puts each patient in train, val or test."""
+    fold_column: str | None = None
+    """Column with your own cross-validation folds."""
+
+
+@settings
+class CohortSettings(LabelSettings):
+    """Show how a clinical table is read."""
+
+    table: Location
+    """The clinical table: CSV, TSV, Excel or Parquet."""
+    _: KW_ONLY
+    features: str | None = None
+    """Feature set to match the patients with."""
