@@ -1,0 +1,71 @@
+"""CIMIL-CRC's network on a bag's mean, and the mean ± σ along each eigenvector.
+
+Unit eigenvectors forget where the tiles lie and how far they spread, and their signs are
+arbitrary. These rows keep the first two and don't depend on the third.
+"""
+
+from dataclasses import KW_ONLY
+from typing import ClassVar
+
+import numpy as np
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from eigenslide.store.settings import settings
+from eigenslide.training.aggregators.attention import GatedAttention
+from eigenslide.training.aggregators.bags import Array, blocks
+from eigenslide.training.aggregators.base import Bags
+from eigenslide.training.aggregators.eigenvectors import EigenvectorAggregator, EigenvectorSettings
+from eigenslide.training.aggregators.scaling import tile_scaling
+
+
+@settings
+class AnchoredSettings(EigenvectorSettings):
+    _: KW_ONLY
+    eigenvectors: PositiveInt = 8
+
+
+class _AnchoredAttention(GatedAttention):
+    def embed(self, rows: Tensor) -> Tensor:
+        """Embed 1 + 2k points from the mean and k steps: the layer is linear, so they share work."""
+        products = nn.functional.linear(rows, self.embedding.weight)
+        mean, steps = products.split([1, len(rows) - 1])
+        mean = mean + self.embedding.bias.to(mean.dtype)
+        return torch.cat([mean, mean + steps, mean - steps]).relu_()
+
+
+class Anchored(EigenvectorAggregator[AnchoredSettings]):
+    name = "anchored"
+    Settings = AnchoredSettings
+    grid: ClassVar = {"eigenvectors": (2, 8, 32), "smoothing": (0.01, 0.03)}
+    architecture = _AnchoredAttention
+
+    def scaling(self, bags: Bags, rng: np.random.Generator) -> tuple[Array, Array]:
+        def moments(summary: Array) -> tuple[Array, Array]:
+            mean, vectors, spreads = self.summary.unpack(summary)
+            return mean, np.square(vectors * spreads[:, None]).sum(axis=0)
+
+        return tile_scaling(bags, moments, rng)
+
+    def all_rows(self, summary: Array) -> list[Tensor]:
+        mean, vectors, spreads = self.summary.unpack(summary)
+        rows = np.vstack([mean, vectors * spreads[:, None]], dtype=np.float32)
+        points = torch.from_numpy(rows).to(self.device)
+        points[0] -= self.centre
+        return [points.div_(self.scale)]
+
+    @torch.no_grad()
+    def tile_scores(self, features: Array, *, class_index: int = 1) -> Array:
+        """The logit of each tile's projection on the eigenvectors, as a bag of its own."""
+        mean, vectors, _ = map(self.tensor, self.summary.unpack(self.summary.compute(features)))
+        embedding = self.network.get_submodule("embedding")
+        classifier = self.network.get_submodule("classifier")
+        contrast = self.task.contrast(class_index).to(self.device)
+        scores = []
+        widest = max(self.width, self.settings.heads * self.settings.hidden)
+        for rows in blocks(len(features), values_each=widest):
+            projected = (self.tensor(features[rows]) - mean) @ vectors.T @ vectors + mean
+            values = embedding(self.standardise(projected)).relu_()
+            scores.append(classifier(values.repeat(1, self.settings.heads)) @ contrast)
+        return torch.cat(scores).cpu().numpy()

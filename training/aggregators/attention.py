@@ -1,0 +1,63 @@
+"""Gated attention pooling (Ilse, Tomczak and Welling, 2018), exact over any number of blocks."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from eigenslide.training.aggregators.network import Blocks, Network, each
+
+Attended = Blocks[tuple[Tensor, Tensor]]
+"""For each block, attention logits (rows, heads) and the values they weigh (rows, hidden)."""
+
+
+def pool(attended: Attended) -> Tensor:
+    """Each head's mean of the values, (heads, hidden), under a softmax over the whole bag."""
+    if len(attended) == 1:
+        ((logits, values),) = attended
+        return logits.T.softmax(1, dtype=torch.float32) @ values
+    pieces = [(logits.logsumexp(0), pool([(logits, values)])) for logits, values in attended]
+    masses, means = map(torch.stack, zip(*pieces, strict=True))
+    return (masses.softmax(0)[..., None] * means).sum(0)
+
+
+def shares(attended: Attended, slopes: Tensor, offset: Tensor) -> Iterator[Tensor]:
+    """Split `(pool(attended) * slopes).sum() + offset` between the rows, so that it's their mean."""
+    pieces = [(logits, values @ slopes.T + offset / len(slopes)) for logits, values in attended]
+    logits, votes = map(torch.cat, zip(*pieces, strict=True))
+    split = len(logits) * (logits.softmax(0) * votes).sum(1)
+    return iter(split.split([len(block) for block, _ in pieces]))
+
+
+class GatedAttention(Network):
+    """A ReLU embedding, tanh ⊙ sigmoid attention, and a linear classifier on the pooled heads."""
+
+    def __init__(self, width: int, n_outputs: int, *, hidden: int, gate: int, heads: int) -> None:
+        super().__init__()
+        self.embedding = nn.Linear(width, hidden)
+        self.gates = nn.Linear(hidden, 2 * gate)
+        # No bias: a softmax ignores it.
+        self.attention = nn.Linear(gate, heads, bias=False)
+        self.classifier = nn.Linear(heads * hidden, n_outputs)
+
+    def embed(self, rows: Tensor) -> Tensor:
+        return torch.relu_(self.embedding(rows))
+
+    def attend(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        values = self.embed(rows)
+        content, gate = self.gates(values).chunk(2, dim=1)
+        return self.attention(content.tanh() * gate.sigmoid()), values
+
+    def classify(self, attended: Attended) -> Tensor:
+        outputs: Tensor = self.classifier(pool(attended).flatten())
+        return outputs
+
+    def forward(self, bag: Blocks[Tensor]) -> Tensor:
+        return self.classify(each(self.attend, bag))
+
+    def evidence(self, bag: Blocks[Tensor], contrast: Tensor) -> Iterator[Tensor]:
+        return self.split(each(self.attend, bag), contrast)
+
+    def split(self, attended: Attended, contrast: Tensor) -> Iterator[Tensor]:
+        slopes = (contrast @ self.classifier.weight).view(self.attention.out_features, -1)
+        return shares(attended, slopes, contrast @ self.classifier.bias)

@@ -1,0 +1,77 @@
+"""Chowder (Courtiol et al., 2018): an MLP on the highest and lowest of the tiles' linear scores.
+
+There is one score for each output, one network where the paper averages ten, and no dropout.
+A bag with too few tiles repeats its innermost score.
+"""
+
+from collections.abc import Iterator
+from dataclasses import KW_ONLY
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from eigenslide.store.settings import settings
+from eigenslide.training.aggregators.loop import Rate, Units
+from eigenslide.training.aggregators.network import Blocks, Network
+from eigenslide.training.aggregators.tiles import TileAggregator, TileSettings
+
+
+@settings
+class ChowderSettings(TileSettings):
+    _: KW_ONLY
+    hidden: Units = 200
+    """The MLP's first layer. The second is half as wide."""
+    learning_rate: Rate = 1e-3
+    extreme_tiles: Units = 5
+    """How many of the highest, and of the lowest, scores are kept."""
+
+
+class _MinMax(Network):
+    def __init__(self, width: int, n_outputs: int, *, hidden: int, extreme_tiles: int) -> None:
+        super().__init__()
+        self.extreme_tiles = extreme_tiles
+        self.scorer = nn.Linear(width, n_outputs)
+        second = (hidden + 1) // 2
+        self.classifier = nn.Sequential(
+            nn.Flatten(0),
+            nn.Linear(2 * extreme_tiles * n_outputs, hidden),
+            nn.Sigmoid(),
+            nn.Linear(hidden, second),
+            nn.Sigmoid(),
+            nn.Linear(second, n_outputs),
+        )
+
+    def forward(self, bag: Blocks[Tensor]) -> Tensor:
+        scores = torch.cat([self.scorer(tiles) for tiles in bag])
+        outputs: Tensor = self.classifier(self._extremes(scores))
+        return outputs
+
+    def evidence(self, bag: Blocks[Tensor], contrast: Tensor) -> Iterator[Tensor]:
+        """A score's distance from the median, times the classifier's slope at that end."""
+        blocks = [self.scorer(tiles) for tiles in bag]
+        scores = torch.cat(blocks)
+        extremes = self._extremes(scores).requires_grad_()
+        with torch.enable_grad():
+            (slopes,) = torch.autograd.grad(self.classifier(extremes) @ contrast, extremes)
+        high, low = slopes.sum(1)
+        median = scores.median(0).values
+        for block in blocks:
+            yield ((block - median) * torch.where(block > median, high, low)).sum(1)
+
+    def _extremes(self, scores: Tensor) -> Tensor:
+        count = min(self.extreme_tiles, len(scores))
+        ends = [scores.topk(count, dim=0, largest=largest).values for largest in (True, False)]
+        return torch.stack(ends)[:, torch.arange(self.extreme_tiles).clamp(max=count - 1)]
+
+
+class Chowder(TileAggregator[ChowderSettings]):
+    name = "chowder"
+    Settings = ChowderSettings
+    grid: ClassVar = {"extreme_tiles": (5, 25)}
+
+    def build(self) -> _MinMax:
+        sizes = self.settings
+        return _MinMax(
+            self.width, self.task.n_outputs, hidden=sizes.hidden, extreme_tiles=sizes.extreme_tiles
+        )

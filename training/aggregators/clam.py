@@ -1,0 +1,84 @@
+"""CLAM (Lu et al., 2021): gated attention, with a second loss that clusters the extreme tiles.
+
+Two classes share one attention branch (CLAM-SB); more get a branch each (CLAM-MB). Classes are
+balanced by weight, not by sampling.
+"""
+
+from collections.abc import Iterator
+from dataclasses import KW_ONLY
+from typing import ClassVar
+
+import torch
+from pydantic import NonNegativeFloat, PositiveInt
+from torch import Tensor, nn
+
+from eigenslide.store.settings import settings
+from eigenslide.training.aggregators.abmil import AttentionSettings
+from eigenslide.training.aggregators.attention import Attended, GatedAttention, pool, shares
+from eigenslide.training.aggregators.loop import Fraction, Rate, Units
+from eigenslide.training.aggregators.network import Blocks
+from eigenslide.training.aggregators.objective import Classification, CrossEntropy
+from eigenslide.training.aggregators.tiles import TileAggregator
+
+
+@settings
+class ClamSettings(AttentionSettings):
+    _: KW_ONLY
+    hidden: Units = 512
+    gate: Units = 256
+    learning_rate: Rate = 2e-4
+    weight_decay: NonNegativeFloat = 1e-5
+    dropout: Fraction = 0.25
+    extreme_tiles: PositiveInt = 8
+    """How many of the most, and of the least, attended tiles are clustered."""
+    clustering_weight: Fraction = 0.3
+
+
+class _ClusteringAttention(GatedAttention):
+    def __init__(self, width: int, task: Classification, settings: ClamSettings) -> None:
+        hidden = settings.hidden
+        super().__init__(
+            width, task.n_outputs, hidden=hidden, gate=settings.gate, heads=task.n_outputs
+        )
+        self.settings = settings
+        self.dropout = nn.Dropout(settings.dropout)
+        self.classifier = nn.Linear(hidden, task.n_outputs)
+        self.clusters = nn.Linear(hidden, task.n_classes)
+
+    def embed(self, rows: Tensor) -> Tensor:
+        values: Tensor = self.dropout(super().embed(rows))
+        return values
+
+    def classify(self, attended: Attended) -> Tensor:
+        return (pool(attended) * self.classifier.weight).sum(1) + self.classifier.bias
+
+    def split(self, attended: Attended, contrast: Tensor) -> Iterator[Tensor]:
+        slopes = contrast[:, None] * self.classifier.weight
+        return shares(attended, slopes, contrast @ self.classifier.bias)
+
+    def loss(self, bag: Blocks[Tensor], label: int, criterion: CrossEntropy) -> Tensor:
+        (block,) = map(self.attend, bag)
+        share = self.settings.clustering_weight
+        clustering = criterion.weights[label] * self._clustering_loss(*block, label)
+        return (1 - share) * criterion(self.classify([block]), label) + share * clustering
+
+    def _clustering_loss(self, logits: Tensor, values: Tensor, label: int) -> Tensor:
+        """The smooth SVM loss. Only the most attended tiles of the true class's branch belong."""
+        count = min(self.settings.extreme_tiles, len(values) // 2)
+        most = logits.topk(max(count, 1), dim=0).indices
+        least = logits.topk(count, dim=0, largest=False).indices
+        branches = logits.shape[1]
+        own = label if branches > 1 else 0
+        margins = self.clusters(values).float()
+        signed = [margins[most[:, own], label], -margins[least[:, own], label]]
+        signed += [-margins[most[:, other], other] for other in range(branches) if other != own]
+        return nn.functional.softplus(1 - torch.cat(signed)).mean()
+
+
+class Clam(TileAggregator[ClamSettings]):
+    name = "clam"
+    Settings = ClamSettings
+    grid: ClassVar = {"learning_rate": (2e-4, 5e-4)}
+
+    def build(self) -> _ClusteringAttention:
+        return _ClusteringAttention(self.width, self.task, self.settings)

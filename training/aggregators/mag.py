@@ -1,0 +1,119 @@
+"""MAg (Pang et al., 2022): an SVM on the histogram of a patient's tile probabilities.
+
+The paper takes the margin's sign. The probability here is the margin's logistic function, so
+0.5 makes the same decision; it is not calibrated. Past two classes there is one SVM a class.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY
+from typing import Annotated, ClassVar, Literal
+
+import numpy as np
+from pydantic import Field, PositiveFloat
+from scipy.special import expit, softmax
+from sklearn.metrics.pairwise import pairwise_kernels
+from sklearn.svm import SVC
+
+from eigenslide.store.errors import InputError
+from eigenslide.store.settings import settings
+from eigenslide.training.aggregators.bags import Array
+from eigenslide.training.aggregators.base import Aggregator, Bags, Labels
+from eigenslide.training.aggregators.summaries import Histogram
+from eigenslide.training.aggregators.weighting import as_table, class_weights
+
+Kernel = Literal["linear", "rbf", "sigmoid", "poly"]
+
+
+@settings
+class MagSettings:
+    _: KW_ONLY
+    bins: Annotated[int, Field(ge=2, le=1000)] = 10
+    kernel: Kernel = "sigmoid"
+    C: PositiveFloat = 1.0
+    positive_weight: Annotated[float, Field(gt=0, lt=1)] | Literal["balanced"] = "balanced"
+    """The negative class weighs one minus this. `balanced` weighs by inverse frequency."""
+
+
+class Mag(Aggregator[MagSettings]):
+    name = "mag"
+    Settings = MagSettings
+    grid: ClassVar = {
+        "bins": (5, 10),
+        "kernel": ("linear", "rbf", "sigmoid"),
+        "C": (0.1, 1.0, 10.0),
+    }
+    takes = "probabilities"
+    native_threshold = 0.5
+
+    @property
+    def summary(self) -> Histogram:
+        return Histogram(self.settings.bins)
+
+    @property
+    def complexity(self) -> tuple[float, ...]:
+        return (1, self.settings.kernel != "linear", self.settings.bins, self.settings.C)
+
+    def fit(self, bags: Bags, labels: Labels, *, seed: int, device: str = "cpu") -> None:
+        rows, targets, weights = as_table(bags, labels, self._class_weights(labels))
+        rows = rows.astype(np.float64)
+        # scikit-learn's gamma="scale", with each patient counted once.
+        _, _, per_patient = as_table(bags, labels, np.ones(self.n_classes))
+        squares = np.square(rows - rows.mean()).sum(axis=1)
+        gamma = 1 / (np.average(squares, weights=per_patient) or 1)
+        classes = [1] if self.n_classes == 2 else range(self.n_classes)
+        duals, intercepts = np.zeros((len(rows), len(classes))), np.empty(len(classes))
+        for column, positive in enumerate(classes):
+            svm = SVC(kernel=self.settings.kernel, C=self.settings.C, gamma=gamma)
+            svm.fit(rows, targets == positive, sample_weight=weights)
+            duals[svm.support_, column], intercepts[column] = svm.dual_coef_[0], svm.intercept_[0]
+        used = duals.any(axis=1)
+        self._state = {
+            "support": rows[used],
+            "duals": duals[used],
+            "intercepts": intercepts,
+            "gamma": np.array([gamma]),
+        }
+
+    def predict(self, summaries: Sequence[Array]) -> Array:
+        if not len(summaries):
+            return np.empty((0, self.n_classes))
+        margins = self._margins(np.array(list(summaries), np.float64))
+        return np.asarray(expit(margins) if self.n_classes == 2 else softmax(margins, axis=1))
+
+    def tile_scores(self, features: Array, *, class_index: int = 1) -> Array:
+        """How fast the margin grows as the histogram moves towards each tile's bin."""
+        step = 1e-4
+        histogram = self.summary.compute(features).astype(np.float64)
+        nudged = np.vstack([histogram, histogram + step * np.eye(len(histogram))])
+        margins = self._margins(nudged)[:, class_index]
+        slopes = (margins[1:] - margins[0]) / step
+        return np.asarray(slopes[self.summary.cells(features)].sum(axis=1) - slopes @ histogram)
+
+    def state(self) -> dict[str, Array]:
+        return self._state
+
+    def load_state(self, state: Mapping[str, Array]) -> None:
+        self._state = dict(state)
+
+    def _margins(self, histograms: Array) -> Array:
+        kernel = pairwise_kernels(
+            histograms,
+            self._state["support"],
+            metric=self.settings.kernel,
+            filter_params=True,
+            gamma=self._state["gamma"].item(),
+            coef0=0,
+        )
+        margins = kernel @ self._state["duals"] + self._state["intercepts"]
+        return np.hstack([-margins, margins]) if self.n_classes == 2 else np.asarray(margins)
+
+    def _class_weights(self, labels: Labels) -> Array:
+        balanced = class_weights(labels, self.n_classes)
+        positive = self.settings.positive_weight
+        if positive == "balanced":
+            return balanced
+        if self.n_classes > 2:
+            raise InputError(
+                f"positive_weight needs two classes, but there are {self.n_classes}; leave it out"
+            )
+        return np.array([1 - positive, positive])

@@ -1,0 +1,62 @@
+"""The two fixed rules on tile probabilities that Pang et al. (2022) compare MAg with."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from eigenslide.store.settings import settings
+from eigenslide.training.aggregators.bags import Array
+from eigenslide.training.aggregators.base import Aggregator, Bags, Labels
+from eigenslide.training.aggregators.summaries import MeanProbability, Votes, class_probabilities
+
+
+@settings
+class NoSettings:
+    pass
+
+
+class _Rule(Aggregator[NoSettings]):
+    """The summary is already the answer, so there is nothing to learn."""
+
+    Settings = NoSettings
+    takes = "probabilities"
+    native_threshold = 0.5
+
+    @property
+    def complexity(self) -> tuple[float, ...]:
+        return (0,)
+
+    def fit(self, bags: Bags, labels: Labels, *, seed: int, device: str = "cpu") -> None:
+        pass
+
+    def predict(self, summaries: Sequence[Array]) -> Array:
+        return np.array(list(summaries), np.float64).reshape(-1, self.n_classes)
+
+    def tile_scores(self, features: Array, *, class_index: int = 1) -> Array:
+        return class_probabilities(features)[:, class_index]
+
+    def state(self) -> dict[str, Array]:
+        return {}
+
+    def load_state(self, state: Mapping[str, Array]) -> None:
+        pass
+
+
+class Counting(_Rule):
+    """The share of tiles with a probability of at least 0.5."""
+
+    name = "counting"
+
+    @property
+    def summary(self) -> Votes:
+        return Votes()
+
+
+class Averaging(_Rule):
+    """The mean of the tiles' probabilities."""
+
+    name = "averaging"
+
+    @property
+    def summary(self) -> MeanProbability:
+        return MeanProbability()

@@ -1,0 +1,87 @@
+"""What the networks on the tiles themselves have in common."""
+
+from dataclasses import KW_ONLY
+from typing import Annotated, TypeVar
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from eigenslide.store.settings import settings
+from eigenslide.training.aggregators.bags import Array, canonical_order
+from eigenslide.training.aggregators.base import Bags
+from eigenslide.training.aggregators.loop import TrainingSettings, Units
+from eigenslide.training.aggregators.network import Blocks, each
+from eigenslide.training.aggregators.neural import NeuralAggregator
+from eigenslide.training.aggregators.scaling import tile_scaling
+from eigenslide.training.aggregators.summaries import Tiles
+
+TileCount = Annotated[int, Field(ge=1, le=1_000_000)]
+
+_TILES_TO_STANDARDISE_BY = 256
+
+
+@settings
+class TileSettings(TrainingSettings):
+    _: KW_ONLY
+    hidden: Units = 256
+    tiles_per_step: TileCount = 4096
+    """A larger bag trains on a fresh sample each epoch, and is predicted in blocks of this size."""
+
+
+S = TypeVar("S", bound=TileSettings)
+
+
+class TileAggregator(NeuralAggregator[S]):
+    """Feeds a network standardised tiles, in an order that doesn't depend on how they came."""
+
+    @property
+    def summary(self) -> Tiles:
+        return Tiles()
+
+    @property
+    def complexity(self) -> tuple[float, ...]:
+        return (3, self.settings.hidden, self.settings.epochs, self.settings.learning_rate)
+
+    def order(self, tiles: Array) -> Array:
+        return canonical_order(tiles)
+
+    def scaling(self, bags: Bags, rng: np.random.Generator) -> tuple[Array, Array]:
+        def moments(tiles: Array) -> tuple[Array, Array]:
+            sample = self._gather(tiles, self._sample(tiles, _TILES_TO_STANDARDISE_BY, rng))
+            variance, mean = torch.var_mean(sample, dim=0, correction=0)
+            return mean.cpu().numpy(), variance.cpu().numpy()
+
+        return tile_scaling(bags, moments, rng)
+
+    def training_rows(self, summary: Array, rng: np.random.Generator) -> Tensor:
+        chosen = self._sample(summary, self.settings.tiles_per_step, rng)
+        return self.standardise(self._gather(summary, chosen))
+
+    def all_rows(self, summary: Array) -> Blocks[Tensor]:
+        return self._blocks(summary, self._deal(summary))
+
+    def tile_scores(self, features: Array, *, class_index: int = 1) -> Array:
+        dealt = self._deal(features)
+        scores = np.empty(len(features))
+        scores[np.concatenate(dealt)] = self.evidence(self._blocks(features, dealt), class_index)
+        return scores
+
+    def _sample(self, tiles: Array, most: int, rng: np.random.Generator) -> Array:
+        order = self.order(tiles)
+        if len(order) <= most:
+            return order
+        return np.asarray(order[np.sort(rng.choice(len(order), most, replace=False))])
+
+    def _deal(self, tiles: Array) -> list[Array]:
+        """Indices of blocks, dealt like cards so that each is a fair sample of the bag."""
+        order = self.order(tiles)
+        count = -(-len(order) // self.settings.tiles_per_step)
+        return [order[first::count] for first in range(count)]
+
+    def _blocks(self, tiles: Array, dealt: list[Array]) -> Blocks[Tensor]:
+        return each(lambda indices: self.standardise(self._gather(tiles, indices)), dealt)
+
+    def _gather(self, tiles: Array, indices: Array) -> Tensor:
+        return torch.from_numpy(tiles[indices]).to(self.device).float()
