@@ -1,0 +1,13 @@
+from .formats import IMAGE_SUFFIXES as IMAGE_SUFFIXES
+from .formats import SLIDE_SUFFIXES as SLIDE_SUFFIXES
+from .plan import TilePlan as TilePlan
+from .plan import plan_tiles as plan_tiles
+from .reader import Box as Box
+from .slide import Slide as Slide
+from .slide import open_slide as open_slide
+from .stain import StainEstimate as StainEstimate
+from .synthetic import write_synthetic_slide as write_synthetic_slide
+from .tile_files import estimate_file_stain as estimate_file_stain
+from .tile_files import read_tile_files as read_tile_files
+from .tiles import TileBatch as TileBatch
+from .tiles import read_tiles as read_tiles

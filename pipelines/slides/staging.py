@@ -1,0 +1,139 @@
+"""Local copies of remote slides, for OpenSlide, which reads only from disk.
+
+The processes of a node share one scratch folder. A copy in use is held by a shared lock, which
+the system drops if the process dies. Unused copies go when room is needed, the oldest first.
+"""
+
+import atexit
+import fcntl
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from pathlib import Path, PurePosixPath
+
+from pyarrow import fs
+
+from eigenslide.pipelines.slides.byte_ranges import storage_failure
+from eigenslide.pipelines.slides.pixel_size import positive_number
+from eigenslide.store.errors import InputError, SlideError
+from eigenslide.store.locations import absolute, filesystem, is_remote
+from eigenslide.store.workspace import cache_folder
+
+_LIMIT_VARIABLE, _DEFAULT_LIMIT_GB = "EIGENSLIDE_SCRATCH_GB", "50"
+_DICOM_SERIES_UID = re.compile(rb"\x20\x00\x0e\x00UI..([0-9.]+)", re.DOTALL)
+_DICOM_HEADER_BYTES = 64 << 10
+
+
+@contextmanager
+def local_copy(uri: str) -> Iterator[Path]:
+    """A path to the slide, with the other files that belong to it in place beside it."""
+    if not is_remote(uri):
+        yield Path(absolute(uri))
+        return
+    system, path = filesystem(uri)
+    slide = PurePosixPath(path)
+    with ExitStack() as held:
+        try:
+            files = [system.get_file_info(path), *_companions(system, slide)]
+            copy = _reserve(uri, files, held)
+            with _locked(copy / "download", fcntl.LOCK_EX):
+                if not (copy / "complete").exists():
+                    _download(system, files, slide.parent, copy / "files")
+                    (copy / "complete").touch()
+        except OSError as error:
+            raise storage_failure(uri, error) from error
+        yield copy / "files" / slide.name
+
+
+def _companions(system: fs.FileSystem, slide: PurePosixPath) -> list[fs.FileInfo]:
+    def files_in(folder: PurePosixPath) -> list[fs.FileInfo]:
+        listed = system.get_file_info(fs.FileSelector(str(folder), allow_not_found=True))
+        return [file for file in listed if file.is_file and file.path != str(slide)]
+
+    def series(path: str) -> list[bytes]:
+        with system.open_input_file(path) as file:
+            return _DICOM_SERIES_UID.findall(file.read(_DICOM_HEADER_BYTES))[-1:]
+
+    match slide.suffix.lower():
+        case ".mrxs":
+            return files_in(slide.with_suffix(""))
+        case ".vms" | ".vmu":
+            return [f for f in files_in(slide.parent) if f.base_name.startswith(slide.stem)]
+        case ".dcm":
+            ours = series(str(slide))
+            others = [f for f in files_in(slide.parent) if f.extension.lower() == "dcm"]
+            return [file for file in others if series(file.path) == ours]
+    return []
+
+
+def _reserve(uri: str, files: list[fs.FileInfo], held: ExitStack) -> Path:
+    """Claim room for this version of the files, and lock it until `held` closes."""
+    limit_gb = positive_number(os.environ.get(_LIMIT_VARIABLE, _DEFAULT_LIMIT_GB))
+    if limit_gb is None:
+        raise InputError(f"{_LIMIT_VARIABLE} must be a number of gigabytes over 0")
+    size = sum(file.size for file in files)
+    version = repr(sorted((file.path, file.size, file.mtime_ns) for file in files))
+    scratch = _scratch(cache_folder("staged-slides"))
+    # The name holds the size, so that a download in progress counts in full.
+    copy = scratch / f"{hashlib.sha256(version.encode()).hexdigest()[:32]}-{size}"
+    with _locked(scratch / "lock", fcntl.LOCK_EX):
+        room_left = limit_gb * 1e9 - size
+        if not copy.exists() and (room_left < 0 or _evict(scratch, room_left) > room_left):
+            raise SlideError(
+                f"slide {uri!r} needs a local copy of {size / 1e9:.2g} GB, and the {limit_gb:g} GB "
+                f"of scratch space has no room for it; raise {_LIMIT_VARIABLE}"
+            )
+        copy.mkdir(exist_ok=True)
+        os.utime(copy)
+        held.enter_context(_locked(copy / "use", fcntl.LOCK_SH))
+    return copy
+
+
+def _download(
+    system: fs.FileSystem, files: list[fs.FileInfo], parent: PurePosixPath, folder: Path
+) -> None:
+    for file in files:
+        target = folder / PurePosixPath(file.path).relative_to(parent)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with system.open_input_file(file.path) as source, target.open("wb") as sink:
+            shutil.copyfileobj(source, sink, 16 << 20)
+
+
+def _evict(scratch: Path, keep_bytes: float) -> int:
+    """Remove unused copies until at most `keep_bytes` are left. Returns the bytes left."""
+    sizes = {copy: int(copy.name.rpartition("-")[2]) for copy in scratch.glob("*-*")}
+    for copy in sorted(sizes, key=lambda copy: copy.stat().st_mtime_ns):
+        if sum(sizes.values()) <= keep_bytes:
+            break
+        try:
+            with _locked(copy / "use", fcntl.LOCK_EX | fcntl.LOCK_NB):
+                shutil.rmtree(copy)
+        except BlockingIOError:
+            continue
+        del sizes[copy]
+    return sum(sizes.values())
+
+
+@cache
+def _scratch(folder: Path) -> Path:
+    """Slides are patient data: only their user may see the copies, and none outlasts its use."""
+    folder.chmod(0o700)
+
+    @atexit.register
+    def clear() -> None:
+        if folder.exists():
+            with _locked(folder / "lock", fcntl.LOCK_EX):
+                _evict(folder, 0)
+
+    return folder
+
+
+@contextmanager
+def _locked(path: Path, mode: int) -> Iterator[None]:
+    with path.open("a+b") as file:
+        fcntl.flock(file, mode)
+        yield

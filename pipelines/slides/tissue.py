@@ -1,0 +1,111 @@
+"""The tissue rule `stain-1`: telling stained tissue from glass, ink and darkness by colour.
+
+Thresholds are fixed, not fitted to the slide as Otsu's are, so dark tissue can't push pale tissue
+into the background and a blank slide can't be split in two. It works on pixels of about 8 µm.
+"""
+
+from typing import NamedTuple, cast
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from eigenslide.pipelines.slides.reader import WHITE, Pixels
+
+Mask = NDArray[np.bool_]
+
+LEAST_TISSUE_SHARE = 0.25
+MOST_INK_SHARE = 0.1
+
+_STRIP_PX = 1_000_000
+_MARGIN_ROWS = 16
+"""More than the filters reach, so that strips join without a seam."""
+_SAMPLE_PX = 250_000
+
+
+class Masks(NamedTuple):
+    tissue: Mask
+    ink: Mask
+    """Pen marks, and whatever is black."""
+
+
+def find_tissue(overview: Pixels) -> Masks:
+    height, width = overview.shape[:2]
+    masks = Masks(np.zeros((height, width), bool), np.zeros((height, width), bool))
+    sample = overview[:: -(-height * width // _SAMPLE_PX)]
+    if _is_dark_field(sample):
+        return masks
+    balance = np.diag(WHITE / _glass_colour(sample))
+    strip_rows = max(8 * _MARGIN_ROWS, _STRIP_PX // width)
+    for top in range(0, height, strip_rows):
+        start = max(0, top - _MARGIN_ROWS)
+        strip = cv2.transform(overview[start : top + strip_rows + _MARGIN_ROWS], balance)
+        for whole, part in zip(masks, _classify(cast(Pixels, strip)), strict=True):
+            whole[top : top + strip_rows] = part[top - start :][:strip_rows]
+    return masks
+
+
+def _extremes(pixels: Pixels) -> tuple[Pixels, Pixels]:
+    """Each pixel's darkest and brightest channel."""
+    red, green, blue = np.moveaxis(pixels, -1, 0)
+    return np.minimum(np.minimum(red, green), blue), np.maximum(np.maximum(red, green), blue)
+
+
+def _is_dark_field(sample: Pixels) -> bool:
+    """Fluorescence is pure colours on black. Inside a black border, a slide is light."""
+    darkest, brightest = _extremes(sample)
+    black = brightest < 40
+    lit = darkest[~black & (darkest < WHITE)]
+    return bool(black.sum() > 0.4 * len(lit) and (not len(lit) or np.median(lit) < 60))
+
+
+def _glass_colour(sample: Pixels) -> NDArray[np.float64]:
+    """The brightest even, nearly grey colour, or white if the slide shows no glass."""
+    darkest, brightest = _extremes(sample)
+    even = cv2.morphologyEx(darkest, cv2.MORPH_GRADIENT, np.ones((1, 5), np.uint8)) <= 3
+    # Pure white is what unscanned areas are filled with, and says nothing of the glass.
+    glass = even & (darkest >= 160) & (darkest < WHITE) & (brightest - darkest <= 16)
+    if glass.mean() < 0.01:
+        return np.full(3, float(WHITE))
+    glass &= darkest >= np.percentile(darkest[glass], 95) - 6
+    return np.asarray(np.median(sample[glass], axis=0))
+
+
+def _classify(pixels: Pixels) -> Masks:
+    hue, saturation, value = cv2.split(cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV))
+    darkest, _ = _extremes(pixels)
+    chroma = value - darkest
+    coloured = chroma >= 6 + (WHITE - value) // 8
+    # Tissue has grain at this scale, and ink on glass has none.
+    grain = cv2.absdiff(darkest, cv2.medianBlur(darkest, 3))
+    smooth = cv2.blur(grain, (5, 5)) <= 1
+
+    def hues(start_degrees: int, stop_degrees: int) -> Mask:
+        return np.asarray((hue >= start_degrees // 2) & (hue < stop_degrees // 2))
+
+    def over(share: float) -> Mask:
+        return np.asarray(saturation > round(share * 255))
+
+    # Between 250° and 346° lie haematoxylin, eosin and their mixtures. Blue may also be a
+    # counterstain, red may be blood and brown may be DAB, if they have grain and are not too pure.
+    blue, green = hues(196, 250), hues(46, 196)
+    red, brown = hues(346, 360) | hues(0, 12), hues(12, 46)
+    ink = coloured & (
+        over(0.88)
+        | (green & over(0.12))
+        | (blue & (over(0.55) | (smooth & over(0.15))))
+        | (red & (over(0.68) | (smooth & over(0.3))))
+        | (brown & (over(0.75) | (smooth & over(0.25))))
+    )
+    ink |= (value < 50) | ((value < 120) & ~over(0.33))
+
+    # Specks of such colours are nuclei and red cells. A mark's blurred rim has false colours.
+    marks = _morph(_morph(ink, cv2.MORPH_OPEN, 3), cv2.MORPH_DILATE, 5)
+    # Closing fills the holes in fat and loose stroma.
+    tissue = _morph(coloured & ~green & ~ink & ~marks, cv2.MORPH_CLOSE, 5)
+    return Masks(_morph(tissue, cv2.MORPH_OPEN, 3) & ~marks, marks)
+
+
+def _morph(mask: Mask, operation: int, side_px: int) -> Mask:
+    kernel = np.ones((side_px, side_px), np.uint8)
+    return cv2.morphologyEx(mask.view(np.uint8), operation, kernel).view(bool)
