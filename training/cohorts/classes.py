@@ -100,14 +100,18 @@ def _two_groups(found: list[str], settings: LabelSettings) -> tuple[list[str], l
     if both := [value for value in positive if value in negative]:
         raise InputError(f"{some_of(both)} can't be both --positive and --negative")
     rest = [value for value in found if value not in positive + negative]
-    if not positive or not negative:
-        if len(rest) > 1 and (negative or any(_polarity(value) >= 0 for value in rest)):
-            named, other = ("positive", "negative") if positive else ("negative", "positive")
-            raise InputError(
-                f"column {settings.target!r} has {some_of(rest, most=12)} beside the {named} "
-                f"{some_of(positive or negative)}; name the {other} ones with --{other} "
-                f"(the others are left out), or omit --{named} to keep every class"
-            )
+    if not rest and not (positive and negative):
+        raise InputError(
+            f"column {settings.target!r} has only {some_of(found)}; no second class is left"
+        )
+    plainly_negative = all(_polarity(value) < 0 for value in rest)
+    if len(rest) > 1 and not (positive and (negative or plainly_negative)):
+        named, other = ("positive", "negative") if positive else ("negative", "positive")
+        raise InputError(
+            f"column {settings.target!r} has {some_of(rest, most=12)} beside the {named} "
+            f"{some_of(positive or negative)}; name the {other} ones with --{other} "
+            f"(the others are left out), or omit --{named} to keep every class"
+        )
     return negative or rest, positive or rest
 
 

@@ -1,0 +1,105 @@
+"""From a slide, a folder, a manifest or an S3 prefix to slides with ids."""
+
+import hashlib
+import posixpath
+
+from eigenslide.pipelines.sources.listing import look_up
+from eigenslide.pipelines.sources.manifest import find_listed, read_manifest
+from eigenslide.pipelines.sources.names import tile_coords
+from eigenslide.pipelines.sources.naming import Naming, compile_pattern
+from eigenslide.pipelines.sources.records import ABSENT, File, Named, SlideSource, Sources, Stated
+from eigenslide.pipelines.sources.regions import find_regions
+from eigenslide.store.errors import InputError, some_of
+from eigenslide.store.locations import absolute
+from eigenslide.store.records import Failure
+from eigenslide.store.tables import TABLE_SUFFIXES
+
+
+def discover(
+    source: str,
+    *,
+    slide_mpp: float | None = None,
+    patient_pattern: str | None = None,
+    patient_folders: bool = False,
+    regions: str | None = None,
+    tile_px: int = 224,
+) -> Sources:
+    """List the slides in `source`. No whole slide is opened, and few tiles are."""
+    if patient_pattern is not None and patient_folders:
+        raise InputError("pass --patient-pattern or --patient-folders, not both")
+    pattern = None if patient_pattern is None else compile_pattern(patient_pattern)
+    uri = absolute(source)
+    file = look_up(uri)
+    if file and file.size_bytes == ABSENT:
+        raise InputError(f"there is nothing at {source!r}; give a slide, a folder or a manifest")
+    is_manifest = file is not None and uri.lower().endswith(TABLE_SUFFIXES)
+    rows = read_manifest(uri) if is_manifest else [(uri, Stated(), None)]
+    ignored: dict[str, str] = {}
+    found = find_listed(rows, ignored, tile_px=tile_px, has_mpp=slide_mpp is not None)
+    if not found or (file is None and found[0].file.uri == uri):
+        others = f", only {some_of(map(posixpath.basename, ignored))}" if ignored else ""
+        raise InputError(f"{source!r} holds no slides or tiles{others}; check the path")
+
+    root = _common_folder([one.file.folder for one in found], file.folder) if file else uri
+    named = Naming(root, pattern, patient_folders).name(sorted(found, key=lambda one: one.file))
+    outlines = find_regions(named, regions)
+    slides, rejected = [], []
+    for slide in sorted(named, key=lambda slide: slide.slide_id):
+        outline = outlines.get(slide.slide_id)
+        if problem := _problem(slide):
+            rejected.append(Failure(slide_id=slide.slide_id, reason=problem))
+        elif isinstance(outline, str):
+            rejected.append(Failure(slide_id=slide.slide_id, reason=outline))
+        else:
+            slides.append(_source(slide, slide_mpp, outline))
+    return Sources(slides, rejected, dict(sorted(ignored.items())))
+
+
+def _common_folder(folders: list[str], beside: str) -> str:
+    """The manifest's folder if all files lie under it, else the deepest folder that holds all."""
+    folders = [f"{folder}/" for folder in set(folders)]
+    if all(folder.startswith(f"{beside}/") for folder in folders):
+        return beside
+    return posixpath.commonprefix(folders).rpartition("/")[0]
+
+
+def _problem(slide: Named) -> str | None:
+    """Why a slide can't be used. An empty tile among others is left for its reader to count."""
+    if problem := slide.problem or next(filter(None, (one.problem for one in slide.found)), None):
+        return problem
+    if absent := [one.file.uri for one in slide.found if one.file.size_bytes == ABSENT]:
+        return f"there is no file {some_of(absent, most=2)}; check the path"
+    if not any(one.file.size_bytes for one in slide.found):
+        return f"the file {slide.found[0].file.uri!r} is empty; copy it again"
+    return None
+
+
+def _source(slide: Named, slide_mpp: float | None, regions: File | None) -> SlideSource:
+    first = slide.found[0]
+    files = [one.file for one in slide.found]
+    if first.is_tile:
+        coords = tile_coords([file.name for file in files])
+        return SlideSource(
+            slide_id=slide.slide_id,
+            patient_id=slide.patient_id,
+            uri=first.file.folder,
+            tile_files=tuple(file.uri for file in files),
+            tile_coords=coords,
+            stamp=_stamp(files, coords),
+        )
+    mpp = first.stated.mpp or slide_mpp
+    return SlideSource(
+        slide_id=slide.slide_id,
+        patient_id=slide.patient_id,
+        uri=first.file.uri,
+        companions=tuple(file.uri for file in first.companions),
+        mpp=mpp,
+        regions_uri=regions.uri if regions else None,
+        stamp=_stamp([*files, *first.companions, *([regions] if regions else [])], mpp),
+    )
+
+
+def _stamp(files: list[File], applied: object) -> str:
+    """Paths are left out, so that a folder can move without its slides being embedded again."""
+    facts = ([(file.size_bytes, file.modified_ns) for file in files], applied)
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]

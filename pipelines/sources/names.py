@@ -1,0 +1,78 @@
+"""What the names of folders and tiles say."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
+
+from eigenslide.store.identifiers import without_extension
+
+_GROUP_WORD = re.compile(
+    r"msi(h|l|mut)?|mss|[dp]mmr|(non)?(tumou?r|cancer|msih?)s?|normal|benign|malignant|stroma"
+    r"|pos(itive)?|neg(ative)?|mut(ant|ated)?|wt|wild(type)?|high|low|yes|no|true|false|controls?"
+    r"|(non)?responders?|train(ing)?|val(id|idation)?|test(ing)?|luad|lusc|coad|read|gbm|lgg"
+    r"|(class|label|fold|grade|split|batch)(es|s|\d*|[a-z])"
+)
+_PLAIN_WORD = re.compile(
+    r"tiles?|patch(es)?|images?|imgs?|slides|wsis?|data|jpe?g|png|tiff?|svs|he|set|type|non|[hl]"
+    r"|\d+x|x\d+|\d+px|level\d"
+)
+_NUMBERED_GROUP = re.compile(r"(?<![a-z])(class|label|fold|grade|split|batch|level)[\W_]+")
+
+_LETTERED = re.compile(r"(?<![a-z])x[=_-]?(\d{1,9})[\W_]*y[=_-]?(\d{1,9})(?!\d)", re.IGNORECASE)
+_BRACKETED = re.compile(r"\((\d{1,9})(?:\.\d+)?, ?(\d{1,9})(?:\.\d+)?\)")
+_BARE = re.compile(r"(?:^|[-_ ])(\d{1,9})[-_ ](\d{1,9})$")
+_NUMBER = re.compile(r"(?<!\d)\d+$")
+_SMALLEST_STEP_PX = 16
+
+
+def _words(folder: str) -> list[str]:
+    return re.findall(r"[^\W_]+", _NUMBERED_GROUP.sub(r"\1", folder.casefold()))
+
+
+def could_be_an_id(folder: str) -> bool:
+    """False for a name such as `MSS_JPEG`, `train` or `tiles`, which is nobody's."""
+    return not all(_GROUP_WORD.fullmatch(w) or _PLAIN_WORD.fullmatch(w) for w in _words(folder))
+
+
+def names_a_group(folder: str) -> bool:
+    """Whether a folder is named for a class or a split, and so holds many patients."""
+    return not could_be_an_id(folder) and any(map(_GROUP_WORD.fullmatch, _words(folder)))
+
+
+def tile_coords(names: Sequence[str]) -> tuple[tuple[int, int], ...] | None:
+    """Level-0 x and y, if every name holds them: `x512_y0`, `(512, 0)` or a final `_512_0`."""
+    for pattern in (_LETTERED, _BRACKETED, _BARE):
+        coords = []
+        for name in names:
+            if (found := pattern.search(without_extension(name))) is None:
+                break
+            coords.append((int(found[1]), int(found[2])))
+        else:
+            return tuple(coords) if _are_pixels(coords) else None
+    return None
+
+
+def _are_pixels(coords: list[tuple[int, int]]) -> bool:
+    """Row and column numbers step by one, and a repeated place means several slides."""
+    steps = (b - a for axis in zip(*coords, strict=True) for a, b in pairwise(sorted(set(axis))))
+    return len(set(coords)) == len(coords) and all(step >= _SMALLEST_STEP_PX for step in steps)
+
+
+def rival_origins(names: Sequence[str]) -> list[str]:
+    """The beginnings of tiles' names, if they suggest that the tiles come from several slides.
+
+    Names that are all different, such as hashes, suggest nothing.
+    """
+    origins = Counter(map(_origin, names))
+    shared = sum(count for count in origins.values() if count > 1)
+    return sorted(origins) if len(origins) > 1 and 2 * shared >= len(names) else []
+
+
+def _origin(name: str) -> str:
+    """A tile's name up to its place or number."""
+    stem = without_extension(name)
+    for pattern in (_LETTERED, _BRACKETED, _BARE, _NUMBER):
+        if found := pattern.search(stem):
+            return stem[: found.start()].rstrip("-_ [")
+    return stem

@@ -1,0 +1,219 @@
+"""Giving every slide and tile its slide id and patient id.
+
+A manifest comes first, then a pattern, then patient folders, then a TCGA barcode. With none of
+them a slide is its own patient, and a folder of tiles is one patient's, unless the names suggest
+otherwise.
+"""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from eigenslide.pipelines.sources.names import could_be_an_id, names_a_group, rival_origins
+from eigenslide.pipelines.sources.records import Found, Named
+from eigenslide.store.errors import InputError, some_of
+from eigenslide.store.identifiers import (
+    Barcode,
+    patient_id_of,
+    slide_id_of,
+    tcga_barcode,
+    without_extension,
+)
+
+logger = logging.getLogger(__name__)
+
+_SAY_WHO = (
+    "say who the patients are with --patient-pattern, with --patient-folders, "
+    "or with a manifest of path and patient_id"
+)
+
+
+def compile_pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise InputError(
+            f"--patient-pattern {text!r} is not a regular expression ({error}); "
+            "for names like P12_a.svs it would be '^([^_]+)_'"
+        ) from None
+
+
+@dataclass(frozen=True)
+class Place:
+    """A folder, seen from the source."""
+
+    uri: str
+    parts: tuple[str, ...]
+    """The folders below the source that lead to it."""
+    ids: tuple[str, ...]
+    """Those of `parts` that could be a patient's or a slide's name."""
+
+    @cached_property
+    def barcode(self) -> Barcode | None:
+        names = reversed(self.parts or (self.name,))
+        return next(filter(None, map(tcga_barcode, names)), None)
+
+    @property
+    def name(self) -> str:
+        return self.uri.rpartition("/")[2]
+
+    @cached_property
+    def owner(self) -> str:
+        """The deepest folder with an id, or the source: `P1` for both `P1/tumor` and `P1/stroma`."""
+        below = self.parts[::-1].index(self.ids[-1]) if self.ids else len(self.parts)
+        return self.uri.rsplit("/", below)[0]
+
+
+@dataclass(frozen=True)
+class Naming:
+    root: str
+    pattern: re.Pattern[str] | None
+    patient_folders: bool
+
+    def name(self, found: Sequence[Found]) -> list[Named]:
+        places = self._places({one.file.folder for one in found})
+        slides = [self._slide(one, places[one.file.folder]) for one in found if not one.is_tile]
+        slides += self._tiles([one for one in found if one.is_tile], places)
+        _check_clashes(slides)
+        own = sum(
+            not first.is_tile and not first.stated.patient_id and slide.slide_id == slide.patient_id
+            for slide in slides
+            for first in slide.found[:1]
+        )
+        if own > 1 and not self.pattern and not self.patient_folders:
+            logger.info(
+                "each of %d slides is its own patient; if some share one, %s", own, _SAY_WHO
+            )
+        return slides
+
+    def _places(self, folders: set[str]) -> dict[str, Place]:
+        paths = {f: tuple(filter(None, f.removeprefix(self.root).split("/"))) for f in folders}
+        siblings: dict[tuple[str, ...], set[str]] = defaultdict(set)
+        for parts in paths.values():
+            for depth, part in enumerate(parts):
+                siblings[parts[:depth]].add(part)
+        return {
+            folder: Place(
+                folder,
+                parts,
+                tuple(
+                    part
+                    for depth, part in enumerate(parts)
+                    if could_be_an_id(part) and siblings[parts[:depth]] != {"0", "1"}
+                ),
+            )
+            for folder, parts in paths.items()
+        }
+
+    def _told(self, one: Found, place: Place) -> tuple[str | None, str | None, str | None]:
+        """The slide and the patient as far as the user has told them, and any problem."""
+        slide, patient = one.stated.slide_id, one.stated.patient_id
+        if patient:
+            return slide, patient, None
+        name = one.file.name
+        if self.pattern:
+            texts = (without_extension(name), name, "/".join((*place.parts, name)))
+            match = next(filter(None, map(self.pattern.search, texts)), None)
+            groups = match.groupdict() if match else {}
+            first = 1 if self.pattern.groups else 0
+            patient = groups.get("patient", match[first]) if match else None
+            problem = f"--patient-pattern {self.pattern.pattern!r} finds no patient in {name!r}"
+            return slide or groups.get("slide"), patient, None if patient else problem
+        if self.patient_folders:
+            if not place.ids:
+                problem = f"{one.file.uri!r} is in no patient's folder; move it into one"
+                return slide, None, problem
+            patient = patient_id_of(place.ids[0])
+        return slide, patient, None
+
+    def _slide(self, one: Found, place: Place) -> Named:
+        slide, patient, problem = self._told(one, place)
+        slide = slide or slide_id_of(one.name or one.file.name)
+        if not patient:
+            barcode = tcga_barcode(slide) or tcga_barcode(one.file.name) or place.barcode
+            patient = barcode.patient if barcode else slide
+        return Named(slide, patient, [one], one.problem or problem)
+
+    def _tiles(self, tiles: list[Found], places: dict[str, Place]) -> list[Named]:
+        groups: dict[tuple[str, str, str | None], list[Found]] = defaultdict(list)
+        unowned: dict[str, list[Found]] = defaultdict(list)
+        refused: dict[str, Named] = {}
+        for one in tiles:
+            place = places[one.file.folder]
+            slide, patient, problem = self._told(one, place)
+            barcode = tcga_barcode(one.file.name) or place.barcode
+            if problem:
+                label = "/".join(place.parts) or place.name
+                refused.setdefault(place.uri, Named(label, "", [one], problem))
+            elif barcode:
+                patient = patient or barcode.patient
+                groups[slide or barcode.slide or patient, patient, None].append(one)
+            elif slide:
+                groups[slide, patient or slide, None].append(one)
+            elif patient:
+                slide = "_".join([patient, *(part for part in place.ids if part != patient)])
+                # Two folders of one name, such as MSI/001 and MSS/001, may be two people.
+                by_folder = self.patient_folders and not one.stated.patient_id
+                groups[slide, patient, place.owner if by_folder else None].append(one)
+            else:
+                unowned[place.owner].append(one)
+        named = [Named(slide, patient, group) for (slide, patient, _), group in groups.items()]
+        return named + _by_folder(unowned, places) + list(refused.values())
+
+
+def _by_folder(owners: dict[str, list[Found]], places: dict[str, Place]) -> list[Named]:
+    """One patient for each folder of tiles, unless that could merge two patients or split one."""
+    ids = {owner: places[tiles[0].file.folder].ids for owner, tiles in owners.items()}
+    shared = _shared_length(list(ids.values()))
+    named = []
+    by_top: dict[str, str] = {}
+    for owner, tiles in owners.items():
+        own = ids[owner][shared:]
+        slide = own[0] if own else owner.rpartition("/")[2]
+        below = {part for one in tiles for part in places[one.file.folder].parts}
+        if not own and (names_a_group(slide) or below - {*filter(_is_plain, below)}):
+            raise InputError(
+                f"the tiles under {owner!r} are sorted by class or split, and their names hold "
+                f"no TCGA barcode; {_SAY_WHO}"
+            )
+        if rivals := rival_origins([one.file.name for one in tiles]):
+            raise InputError(
+                f"the tiles in {owner!r} seem to come from several slides ({some_of(rivals)}), "
+                f"which may or may not be one patient's; {_SAY_WHO}"
+            )
+        if (other := by_top.setdefault(slide, owner)) != owner:
+            raise InputError(
+                f"the tiles in {other!r} and {owner!r} may or may not be one patient's; {_SAY_WHO}"
+            )
+        named.append(Named(slide, slide, tiles))
+    return named
+
+
+def _is_plain(folder: str) -> bool:
+    return not could_be_an_id(folder) and not names_a_group(folder)
+
+
+def _shared_length(paths: list[tuple[str, ...]]) -> int:
+    """How many leading folders all paths share, such as a cohort's, short of any path's last."""
+    levels = zip(*(path[:-1] for path in paths), strict=False)
+    differing = (depth for depth, names in enumerate(levels) if len(set(names)) > 1)
+    return next(differing, max(min(map(len, paths), default=0) - 1, 0))
+
+
+def _check_clashes(slides: list[Named]) -> None:
+    first: dict[str, Named] = {}
+    clashes = [
+        (other, slide)
+        for slide in slides
+        if slide.patient_id and (other := first.setdefault(slide.slide_id, slide)) is not slide
+    ]
+    if clashes:
+        other, slide = clashes[0]
+        more = f" ({len(clashes) - 1:,} more clash too)" if clashes[1:] else ""
+        raise InputError(
+            f"{other.found[0].file.uri!r} and {slide.found[0].file.uri!r} would both be slide "
+            f"{slide.slide_id!r}{more}; rename one, or list them in a manifest with a slide_id each"
+        )

@@ -1,0 +1,84 @@
+"""What discovery finds."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from eigenslide.store.records import Failure
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SlideSource:
+    """One whole slide or region, or the pre-cut tiles of one slide."""
+
+    slide_id: str
+    patient_id: str
+    uri: str
+    """The file to open, or the folder of the first tile."""
+    tile_files: tuple[str, ...] = field(default=(), repr=False)
+    tile_coords: tuple[tuple[int, int], ...] | None = field(default=None, repr=False)
+    """Each tile's x and y, where the file names hold them."""
+    companions: tuple[str, ...] = field(default=(), repr=False)
+    """The other files of a slide that has several, such as MRXS or DICOM."""
+    mpp: float | None = None
+    """The pixel size that the user gave, in µm."""
+    regions_uri: str | None = None
+    stamp: str = ""
+    """Changes with the files' sizes and times, the pixel size and the regions file."""
+
+
+@dataclass(frozen=True)
+class Sources:
+    slides: list[SlideSource]
+    """In order of slide id."""
+    rejected: list[Failure]
+    """Slides that can't be used."""
+    ignored: dict[str, str]
+    """Files and folders that are not slides, each with the reason."""
+
+
+class File(NamedTuple):
+    uri: str
+    size_bytes: int
+    modified_ns: int
+
+    @property
+    def folder(self) -> str:
+        return self.uri.rpartition("/")[0] or "/"
+
+    @property
+    def name(self) -> str:
+        return self.uri.rpartition("/")[2]
+
+
+ABSENT = -1
+"""The size of a file that a manifest or a link names, and that isn't there."""
+
+
+class Stated(NamedTuple):
+    """What a manifest says about a file."""
+
+    slide_id: str | None = None
+    patient_id: str | None = None
+    mpp: float | None = None
+    regions_uri: str | None = None
+
+
+class Found(NamedTuple):
+    """A slide or a tile that has no id yet."""
+
+    file: File
+    is_tile: bool = False
+    companions: tuple[File, ...] = ()
+    name: str | None = None
+    """What to call a slide whose file's name means nothing."""
+    problem: str | None = None
+    stated: Stated = Stated()
+
+
+class Named(NamedTuple):
+    """One slide's file, or all of its tiles, with ids."""
+
+    slide_id: str
+    patient_id: str
+    found: list[Found]
+    problem: str | None = None

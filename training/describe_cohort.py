@@ -1,0 +1,85 @@
+"""The `cohort` verb: how a clinical table is read, and how it meets a feature set."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from eigenslide.store.recipe import Frozen
+from eigenslide.store.settings import verb
+from eigenslide.store.workspace import Workspace
+from eigenslide.training.cohorts.cohort import NO_FOLD
+from eigenslide.training.cohorts.join import join
+from eigenslide.training.cohorts.read import read_cohort
+from eigenslide.training.cohorts.settings import CohortSettings
+
+
+class StoreMatch(Frozen):
+    """The labelled patients who have tiles in a feature set, and those who are left over."""
+
+    features: str
+    patients: int
+    slides: int
+    classes: dict[str, int]
+    only_in_table: list[str]
+    only_in_store: list[str]
+    without_tiles: dict[str, str]
+    copies: list[list[str]]
+
+
+class CohortReport(Frozen):
+    """What `cohort` read. Each dictionary of numbers counts patients."""
+
+    table: str
+    id_column: str
+    target: str
+    patients: int
+    classes: dict[str, int]
+    positive: str | None
+    hospitals: dict[str, int]
+    clinical: dict[str, int]
+    splits: dict[str, int]
+    folds: dict[str, int]
+    excluded: dict[str, str]
+    notes: list[str]
+    match: StoreMatch | None
+
+
+@verb(CohortSettings)
+def cohort(settings: CohortSettings) -> CohortReport:
+    """Show how a clinical table is read."""
+    read = read_cohort(settings.table, settings)
+    match = None
+    if settings.features is not None:
+        from eigenslide.store.feature_store import FeatureStore
+
+        features = FeatureStore(Workspace.of(settings).store_uri).open(settings.features)
+        joined = join(read, features.slides())
+        match = StoreMatch(
+            features=settings.features,
+            patients=len(joined.cohort),
+            slides=sum(map(len, joined.slides.values())),
+            classes=joined.cohort.class_counts(),
+            only_in_table=list(joined.only_in_table),
+            only_in_store=list(joined.only_in_store),
+            without_tiles=dict(joined.without_tiles),
+            copies=list(map(list, joined.copies)),
+        )
+    folds = [] if read.folds is None else read.folds.tolist()
+    return CohortReport(
+        table=settings.table,
+        id_column=read.id_column,
+        target=settings.target,
+        patients=len(read),
+        classes=read.class_counts(),
+        positive=read.classes[1] if len(read.classes) == 2 else None,
+        hospitals=_counts(read.hospitals or ()),
+        clinical=_counts(value or "unknown" for value in read.clinical or ()),
+        splits=_counts(read.splits or ()),
+        folds={str(fold): n for fold, n in sorted(Counter(folds).items()) if fold != NO_FOLD},
+        excluded=dict(read.excluded),
+        notes=list(read.notes),
+        match=match,
+    )
+
+
+def _counts(values: Iterable[str]) -> dict[str, int]:
+    return dict(Counter(values).most_common())
