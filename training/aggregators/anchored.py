@@ -28,7 +28,7 @@ class AnchoredSettings(EigenvectorSettings):
 
 class _AnchoredAttention(GatedAttention):
     def embed(self, rows: Tensor) -> Tensor:
-        """Embed 1 + 2k points from the mean and k steps: the layer is linear, so they share work."""
+        """Embed 1 + 2k points with the 1 + k products of the mean and the steps from it."""
         products = nn.functional.linear(rows, self.embedding.weight)
         mean, steps = products.split([1, len(rows) - 1])
         mean = mean + self.embedding.bias.to(mean.dtype)

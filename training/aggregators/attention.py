@@ -22,7 +22,7 @@ def pool(attended: Attended) -> Tensor:
 
 
 def shares(attended: Attended, slopes: Tensor, offset: Tensor) -> Iterator[Tensor]:
-    """Split `(pool(attended) * slopes).sum() + offset` between the rows, so that it's their mean."""
+    """Split `(pool(attended) * slopes).sum() + offset` into a number a row, with that mean."""
     pieces = [(logits, values @ slopes.T + offset / len(slopes)) for logits, values in attended]
     logits, votes = map(torch.cat, zip(*pieces, strict=True))
     split = len(logits) * (logits.softmax(0) * votes).sum(1)

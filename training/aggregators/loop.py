@@ -67,7 +67,7 @@ def train(
 
 
 class _Adam:
-    """Torch's fused Adam without `torch.optim.Adam`, whose bookkeeping rivals a small bag's step."""
+    """Torch's fused Adam without `torch.optim.Adam`, whose overhead rivals a small bag's step."""
 
     def __init__(
         self, parameters: list[Tensor], settings: TrainingSettings, betas: tuple[float, float]

@@ -65,22 +65,27 @@ class _Transformer(Network):
             nn.Conv2d(hidden, hidden, size, padding=size // 2, groups=hidden) for size in (3, 5, 7)
         )
         self.second = _SelfAttention(hidden)
-        self.classifier = nn.Sequential(nn.LayerNorm(hidden), nn.Linear(hidden, n_outputs))
+        self.norm = nn.LayerNorm(hidden)
+        self.classifier = nn.Linear(hidden, n_outputs)
 
     def forward(self, bag: Blocks[Tensor]) -> Tensor:
-        return torch.stack([self._block(tiles, tiles.new_ones(len(tiles))) for tiles in bag]).mean(
-            0
-        )
+        tokens = torch.stack([self._encode(tiles, tiles.new_ones(len(tiles))) for tiles in bag])
+        outputs: Tensor = self.classifier(self.norm(tokens)).mean(0)
+        return outputs
 
     def evidence(self, bag: Blocks[Tensor], contrast: Tensor) -> Iterator[Tensor]:
-        """How the output moves as a tile's voice in both attention layers is turned up."""
+        """How the output moves as what a tile passes on, in both attention layers, is turned up."""
+        direction = contrast @ self.classifier.weight * self.norm.weight
         for tiles in bag:
             gains = tiles.new_ones(len(tiles), requires_grad=True)
             with torch.enable_grad():
-                (slopes,) = torch.autograd.grad(self._block(tiles, gains) @ contrast, gains)
+                token = self._encode(tiles, gains)
+                # With its scale left free, the norm would cancel the very tiles that dominate.
+                output = (token - token.mean()) @ direction / token.detach().std(correction=0)
+                (slopes,) = torch.autograd.grad(output, gains)
             yield slopes * len(tiles)
 
-    def _block(self, tiles: Tensor, gains: Tensor) -> Tensor:
+    def _encode(self, tiles: Tensor, gains: Tensor) -> Tensor:
         side = isqrt(len(tiles) - 1) + 1
         # Tiles that fill the square are taken from all along the order, or one kind would double.
         square = torch.arange(side**2, device=tiles.device) * len(tiles) // side**2
@@ -90,8 +95,8 @@ class _Transformer(Network):
         grid = rest.view(1, side, side, -1).permute(0, 3, 1, 2)
         grid = sum((convolve(grid) for convolve in self.position), grid)
         tokens = torch.cat([token, grid[0].flatten(1).T])
-        outputs: Tensor = self.classifier(self.second(tokens, gains, updated=1)[0])
-        return outputs
+        encoded: Tensor = self.second(tokens, gains, updated=1)[0]
+        return encoded
 
 
 class Transmil(TileAggregator[TransmilSettings]):

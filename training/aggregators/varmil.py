@@ -33,7 +33,9 @@ def _with_deviations(attended: Attended) -> Attended:
 
     def widen(block: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         logits, values = block
-        return logits, torch.cat([values, (values - mean).square()], dim=1)
+        # This pools to the same variance as (values − mean)², but credits the tiles that have a
+        # feature, not those that lack it.
+        return logits, torch.cat([values, values * (values - mean)], dim=1)
 
     return each(widen, attended)
 
