@@ -1,5 +1,6 @@
 from .formats import IMAGE_SUFFIXES as IMAGE_SUFFIXES
 from .formats import SLIDE_SUFFIXES as SLIDE_SUFFIXES
+from .grid import check_scale as check_scale
 from .plan import TilePlan as TilePlan
 from .plan import plan_tiles as plan_tiles
 from .reader import Box as Box

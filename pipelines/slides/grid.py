@@ -104,6 +104,11 @@ def lay_grid(slide: Slide, tiling: Tiling) -> Grid:
     return grid
 
 
+def check_scale(slide: Slide, tiling: Tiling) -> None:
+    """Raise the `SlideError` that planning would for a scale that doesn't suit. Reads no pixels."""
+    lay_grid(slide, tiling)
+
+
 def reading_order(kept: NDArray[np.bool_]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     """Rows and columns of the kept tiles: band by band, to and fro, and column by column."""
     rows, columns = np.nonzero(kept)

@@ -15,7 +15,7 @@ from eigenslide.pipelines.slides.reader import WHITE, Pixels
 Mask = NDArray[np.bool_]
 
 LEAST_TISSUE_SHARE = 0.25
-MOST_INK_SHARE = 0.1
+MOST_INK_SHARE = 0.08
 
 _STRIP_PX = 1_000_000
 _MARGIN_ROWS = 16
@@ -63,8 +63,10 @@ def _glass_colour(sample: Pixels) -> NDArray[np.float64]:
     """The brightest even, nearly grey colour, or white if the slide shows no glass."""
     darkest, brightest = _extremes(sample)
     even = cv2.morphologyEx(darkest, cv2.MORPH_GRADIENT, np.ones((1, 5), np.uint8)) <= 3
-    # Pure white is what unscanned areas are filled with, and says nothing of the glass.
-    glass = even & (darkest >= 160) & (darkest < WHITE) & (brightest - darkest <= 16)
+    # White may be glass or the fill of unscanned areas. Beside it, a clear tint is pale tissue.
+    white = darkest >= 251
+    most_tint = 10 if white.mean() > 0.01 else 24
+    glass = even & (darkest >= 160) & ~white & (brightest - darkest <= most_tint)
     if glass.mean() < 0.01:
         return np.full(3, float(WHITE))
     glass &= darkest >= np.percentile(darkest[glass], 95) - 6
@@ -100,10 +102,12 @@ def _classify(pixels: Pixels) -> Masks:
     ink |= (value < 50) | ((value < 120) & ~over(0.33))
 
     # Specks of such colours are nuclei and red cells. A mark's blurred rim has false colours.
-    marks = _morph(_morph(ink, cv2.MORPH_OPEN, 3), cv2.MORPH_DILATE, 5)
-    # Closing fills the holes in fat and loose stroma.
-    tissue = _morph(coloured & ~green & ~ink & ~marks, cv2.MORPH_CLOSE, 5)
-    return Masks(_morph(tissue, cv2.MORPH_OPEN, 3) & ~marks, marks)
+    marks = _morph(ink, cv2.MORPH_OPEN, 3)
+    clear = ~_morph(marks, cv2.MORPH_DILATE, 5)
+    stained = coloured & clear & ~ink & ~green & ~(smooth & (blue | brown))
+    # Closing fills the holes in fat and loose stroma, and opening removes dust.
+    tissue = _morph(_morph(stained, cv2.MORPH_CLOSE, 5), cv2.MORPH_OPEN, 3)
+    return Masks(tissue & clear, marks)
 
 
 def _morph(mask: Mask, operation: int, side_px: int) -> Mask:
