@@ -1,0 +1,129 @@
+"""From finished fits to the winning model and its scores. Only here is the test split read."""
+
+from eigenslide.store.errors import InputError
+from eigenslide.store.feature_set import FeatureSet
+from eigenslide.store.identifiers import loose_id
+from eigenslide.training.aggregators.bags import Array
+from eigenslide.training.cohorts.cohort import NO_FOLD
+from eigenslide.training.evaluation.cross_validation import Choice, choose_and_estimate
+from eigenslide.training.evaluation.scores import Scores, by_hospital
+from eigenslide.training.evaluation.shortcuts import shortcuts
+from eigenslide.training.held_out import score_held_out
+from eigenslide.training.model import Lineage, ModelSpec, TrainedModel, fingerprint
+from eigenslide.training.problem import Problem
+from eigenslide.training.results import Findings, Sheet, Winner
+from eigenslide.training.sample import Notes, Sample
+from eigenslide.training.search.fits import Fit
+from eigenslide.training.search.leaderboard import trials_of
+from eigenslide.training.search.ledger import Ledger
+from eigenslide.training.settings import TuneSettings
+from eigenslide.training.sheets import fold_sheet, leaderboard_sheet, score_sheet
+
+NOTABLE_AUROC_LOSS = 0.02
+
+
+def conclude(
+    problem: Problem, ledger: Ledger, settings: TuneSettings
+) -> tuple[TrainedModel, Findings, dict[str, Sheet]]:
+    job, seen, notes = problem.job, problem.seen, problem.notes
+    complete = _complete(ledger, notes)
+    choice = choose_and_estimate(
+        [ledger.out_of_fold(index) for index in complete],
+        [job.configurations[index].aggregator for index in complete],
+        seen.patients(job.folds).take(job.folds != NO_FOLD),
+        problem.rule,
+        screening_folds=problem.plan.screening_folds,
+        bootstraps=settings.bootstraps,
+        seed=settings.seed,
+    )
+    best = complete[choice.winner]
+    spec = ModelSpec(
+        name=settings.model,
+        recipe=job.features.recipe,
+        target=settings.target,
+        classes=seen.cohort.classes,
+        configuration=job.configurations[best],
+        members=job.n_folds,
+        decision=choice.decision,
+        lineage=_lineage(seen, job.features),
+    )
+    model = TrainedModel(spec, [ledger.weights(Fit(best, fold)) for fold in range(job.n_folds)])
+
+    trials = trials_of(ledger, dict(zip(complete, choice.selection_aurocs.tolist(), strict=True)))
+    leaderboard = list(trials.values())
+    sheets = {"folds": fold_sheet(seen, job.folds), "leaderboard": leaderboard_sheet(leaderboard)}
+    cv, sheets["out_of_fold"] = _validation_scores(
+        problem, choice, ledger.out_of_fold(best), settings
+    )
+    _note_harmful_prior(cv, notes)
+    test = None
+    if len(problem.test):
+        test, sheets["test"] = score_held_out(model, job.features, problem.test, settings, notes)
+    prior = model.prior.describe() if model.prior else None
+    findings = Findings(
+        winner=Winner(**dict(trials[best]), prior=prior, threshold=model.threshold),
+        cv=cv,
+        test=test,
+        classes=seen.cohort.class_counts(),
+        leaderboard=leaderboard,
+        fits_run=ledger.fitted,
+        fits_reused=len(ledger.aurocs) - ledger.fitted,
+        excluded=dict(seen.cohort.excluded),
+        notes=notes,
+    )
+    return model, findings, sheets
+
+
+def _complete(ledger: Ledger, notes: Notes) -> list[int]:
+    """The configurations that may be ranked: those with scores for every fold."""
+    job = ledger.job
+    complete = [
+        index
+        for index in range(len(job.configurations))
+        if len(ledger.folds_done(index)) == job.n_folds
+    ]
+    if ledger.failures:
+        index, reason = min(ledger.failures.items())
+        failed = f"{job.configurations[index].aggregator!r} failed, as {reason}"
+        if not complete:
+            raise InputError(f"no configuration could be fitted: {failed}; check --set")
+        notes.add(f"{len(ledger.failures):,} configurations are not ranked; the first, {failed}")
+    return complete
+
+
+def _lineage(seen: Sample, features: FeatureSet) -> Lineage:
+    ids = seen.cohort.patient_ids
+    return Lineage(
+        features=features.name,
+        store_tag=str(features.tag),
+        patients=tuple(sorted(fingerprint(loose_id(patient)) for patient in ids)),
+        slides=tuple(sorted({fingerprint(c) for patient in ids for c in seen.contents(patient)})),
+    )
+
+
+def _validation_scores(
+    problem: Problem, choice: Choice, own: Array, settings: TuneSettings
+) -> tuple[Scores, Sheet]:
+    job, seen, screening_folds = problem.job, problem.seen, problem.plan.screening_folds
+    validated = seen.take(job.folds != NO_FOLD)
+    patients, prior = validated.patients(), choice.decision.prior
+    final, image = choice.decision.apply(own, patients)
+    method = "validation split" if job.n_folds == 1 else f"{job.n_folds}-fold cross-validation"
+    unseen = f", on the {job.n_folds - screening_folds} folds that early stopping never saw"
+    scores = Scores(
+        **dict(choice.estimate),
+        method=f"bias-corrected {method}{unseen if screening_folds else ''}",
+        without_prior=choice.estimate_without_prior if prior else None,
+        hospitals=by_hospital(final, patients, bootstraps=settings.bootstraps, seed=settings.seed),
+        shortcuts=shortcuts(seen.patients(), seen.sizes, prior, job.n_classes),
+        bag_sizes_matched=job.draws > 1,
+    )
+    return scores, score_sheet(validated, final, image)
+
+
+def _note_harmful_prior(cv: Scores, notes: Notes) -> None:
+    alone = cv.without_prior.auroc if cv.without_prior else None
+    if alone and cv.auroc and cv.auroc < alone - NOTABLE_AUROC_LOSS:
+        notes.add(
+            f"the prior lowers the AUROC from {alone:.2f} to {cv.auroc:.2f}; try --prior none"
+        )

@@ -1,0 +1,100 @@
+"""Metrics as they are reported: plain numbers, with patient-bootstrap intervals beside them."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from eigenslide.store.recipe import Frozen
+from eigenslide.training.aggregators.bags import Array
+from eigenslide.training.evaluation.metrics import Calls, Patients, measure
+
+INTERVAL_PERCENTILES = (2.5, 97.5)
+
+
+class Metrics(Frozen):
+    """A metric that these patients leave undefined is None."""
+
+    patients: int
+    auroc: float | None
+    auprc: float | None
+    f1: float | None
+    kappa: float | None
+    accuracy: float | None
+    balanced_accuracy: float | None
+    sensitivity: float | None
+    specificity: float | None
+    npv: float | None
+    intervals: dict[str, tuple[float, float]]
+    """The 95% interval of each defined metric."""
+
+    def values(self) -> dict[str, float | None]:
+        return {name: getattr(self, name) for name in METRICS}
+
+
+METRICS = tuple(name for name in Metrics.model_fields if name not in ("patients", "intervals"))
+
+
+class Shortcuts(Frozen):
+    """The AUROC of what needs no look at the tissue. None where the column is absent."""
+
+    bag_size: float | None
+    hospital: float | None
+    prior: float | None
+
+
+class Scores(Metrics):
+    """How a model does on one group of patients, prior included."""
+
+    method: str
+    without_prior: Metrics | None
+    hospitals: dict[str, Metrics]
+    shortcuts: Shortcuts
+    bag_sizes_matched: bool
+    """Bag size predicted these patients' labels, so they were scored on size-matched sub-bags."""
+    all_tiles: Metrics | None = None
+    """For held-out patients with matched sizes: their scores on whole bags, which size may lift."""
+
+
+def resamples(patients: int, count: int, seed: int) -> Array:
+    """How often each of `count` bootstrap samples holds each patient, (count, patients)."""
+    rng = np.random.default_rng(seed)
+    samples = (rng.integers(patients, size=patients) for _ in range(count))
+    return np.stack([np.bincount(s, minlength=patients).astype(np.float32) for s in samples])
+
+
+def with_intervals(calls: Calls, patients: Patients, *, bootstraps: int, seed: int) -> Metrics:
+    """The metrics of a fixed model, with percentile intervals."""
+    point = measure(calls, patients, np.ones((1, len(patients))))
+    samples = measure(calls, patients, resamples(len(patients), bootstraps, seed))
+    return reported(
+        {name: float(value[0]) for name, value in point.items()}, samples, len(patients)
+    )
+
+
+def by_hospital(
+    calls: Calls, patients: Patients, *, bootstraps: int, seed: int
+) -> dict[str, Metrics]:
+    groups = {
+        name: np.flatnonzero(patients.hospitals == name)
+        for name in sorted(set(patients.hospitals) - {None})
+    }
+    return {
+        name: with_intervals(
+            calls.take(rows), patients.take(rows), bootstraps=bootstraps, seed=seed
+        )
+        for name, rows in groups.items()
+    }
+
+
+def reported(point: Mapping[str, float], samples: Mapping[str, Array], patients: int) -> Metrics:
+    values = {name: defined(point[name]) for name in METRICS}
+    intervals = {
+        name: tuple(np.nanpercentile(samples[name], INTERVAL_PERCENTILES))
+        for name, value in values.items()
+        if value is not None and not np.isnan(samples[name]).all()
+    }
+    return Metrics.model_validate({"patients": patients, "intervals": intervals, **values})
+
+
+def defined(value: float) -> float | None:
+    return None if np.isnan(value) else float(value)

@@ -1,0 +1,76 @@
+"""A trained model in MLflow's `pyfunc` form, saved as code and data, without pickle."""
+
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from mlflow.models import ModelSignature
+from mlflow.pyfunc import save_model
+from mlflow.pyfunc.model import PythonModel, PythonModelContext
+from mlflow.types.schema import AnyType, Array, ColSpec, DataType, Schema
+
+from eigenslide.store.errors import InputError
+from eigenslide.training.model import SPEC_FILE, WEIGHTS_FILE, TrainedModel
+
+_ENTRY = f"""\
+from mlflow.models import set_model
+
+from {__name__} import PatientScorer
+
+set_model(PatientScorer())
+"""
+_OUTPUTS = {
+    "patient_id": DataType.string,
+    "probability": DataType.double,
+    "prediction": DataType.string,
+    "image_probability": DataType.double,
+}
+
+
+class PatientScorer(PythonModel):
+    """Takes a row for each tile, as the store's table has, and gives a row for each patient."""
+
+    def load_context(self, context: PythonModelContext) -> None:
+        self.model = TrainedModel.load(Path(context.artifacts[SPEC_FILE]).parent)
+
+    def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
+        rows = []
+        for patient_id, tiles in model_input.groupby("patient_id", sort=False, dropna=False):
+            if len({len(vector) for vector in tiles["vector"]}) > 1:
+                raise InputError(f"the vectors of patient {patient_id!r} differ in length")
+            score = self.model.score(np.stack(list(tiles["vector"])), self._clinical_value(tiles))
+            rows.append({"patient_id": patient_id, **dict(score)})
+        return pd.DataFrame(rows, columns=list(_OUTPUTS))
+
+    def _clinical_value(self, tiles: pd.DataFrame) -> str | None:
+        prior = self.model.prior
+        if prior is None or prior.column not in tiles:
+            return None
+        values = {self.model.prior_value(str(v)) for v in tiles[prior.column].dropna().unique()}
+        values.discard(None)
+        if len(values) > 1:
+            raise InputError(f"one patient's tiles disagree in column {prior.column!r}")
+        return next(iter(values), None)
+
+
+def save_pyfunc(model: TrainedModel, folder: Path) -> None:
+    inputs = [ColSpec(DataType.string, "patient_id"), ColSpec(Array(DataType.double), "vector")]
+    if model.prior:
+        inputs.append(ColSpec(AnyType(), model.prior.column, required=False))
+    outputs = [ColSpec(kind, name) for name, kind in _OUTPUTS.items()]
+    example = {"patient_id": ["example"], "vector": [[0.5] * model.recipe.width]}
+    with tempfile.TemporaryDirectory() as scratch:
+        model.save(Path(scratch))
+        entry = Path(scratch, "patient_scorer.py")
+        entry.write_text(_ENTRY, "utf-8")
+        save_model(
+            str(folder),
+            python_model=str(entry),
+            artifacts={name: f"{scratch}/{name}" for name in (SPEC_FILE, WEIGHTS_FILE)},
+            signature=ModelSignature(Schema([*inputs]), Schema([*outputs])),
+            input_example=pd.DataFrame(example),
+            pip_requirements=[f"eigenslide=={version('eigenslide')}"],
+        )

@@ -1,0 +1,1 @@
+"""Fitting every configuration on every fold, once, on Ray."""

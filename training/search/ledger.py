@@ -1,0 +1,103 @@
+"""Finished fits, each in a file named for everything that determines it."""
+
+import hashlib
+import inspect
+from contextlib import suppress
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import load_file
+
+from eigenslide.store.layout import short_hash
+from eigenslide.store.locations import write_file
+from eigenslide.training.aggregators.bags import Array
+from eigenslide.training.aggregators.base import Aggregator
+from eigenslide.training.aggregators.registry import aggregator_class
+from eigenslide.training.evaluation.metrics import Patients, discrimination
+from eigenslide.training.search.fits import OUT_OF_FOLD, Fit, Job, Outcome
+
+
+class Ledger:
+    """The outcomes of one search. A fit from an earlier run counts once it has been recalled."""
+
+    def __init__(self, job: Job, folder: Path) -> None:
+        self.job = job
+        self.aurocs: dict[Fit, float] = {}
+        """Every settled fit's AUROC on its fold. NaN if that is undefined, or the fit failed."""
+        self.failures: dict[int, str] = {}
+        self.fitted = 0
+        self._folder = folder / _data_key(job)
+        self._probabilities: dict[Fit, Array] = {}
+
+    def recall(self, fit: Fit) -> bool:
+        """Settle a fit from its file, if there is a whole one."""
+        with (
+            suppress(FileNotFoundError, SafetensorError),
+            safe_open(self._file(fit), "np") as saved,
+        ):
+            probabilities = self._probabilities[fit] = saved.get_tensor(OUT_OF_FOLD)
+            labels = self.job.labels[self.job.folds == fit.fold]
+            together = np.zeros_like(labels)
+            self.aurocs[fit] = discrimination(probabilities, Patients(labels, together, together))[
+                0
+            ]
+        return fit in self.aurocs
+
+    def record(self, fit: Fit, outcome: Outcome) -> None:
+        """A failure isn't saved, so that a rerun tries again."""
+        self.fitted += 1
+        if outcome.failure:
+            self.failures.setdefault(fit.configuration, outcome.failure)
+            self.aurocs[fit] = np.nan
+        else:
+            write_file(str(self._file(fit)), outcome.content)
+            self.recall(fit)
+
+    def folds_done(self, configuration: int) -> list[int]:
+        folds = range(self.job.n_folds)
+        return [fold for fold in folds if Fit(configuration, fold) in self._probabilities]
+
+    def out_of_fold(self, configuration: int) -> Array:
+        """A complete configuration's (patients, draws, classes) for the patients that have a fold."""
+        folds = self.job.folds[self.job.folds >= 0]
+        probabilities = np.empty((len(folds), self.job.draws, self.job.n_classes))
+        for fold in range(self.job.n_folds):
+            probabilities[folds == fold] = self._probabilities[Fit(configuration, fold)]
+        return probabilities
+
+    def weights(self, fit: Fit) -> dict[str, Array]:
+        saved = load_file(self._file(fit))
+        del saved[OUT_OF_FOLD]
+        return saved
+
+    def _file(self, fit: Fit) -> Path:
+        configuration = self.job.configurations[fit.configuration]
+        code = _code_key(aggregator_class(configuration.aggregator))
+        name = short_hash(configuration.model_dump_json(), code)
+        return self._folder / f"{name}-{fit.fold}.safetensors"
+
+
+def _data_key(job: Job) -> str:
+    records = {r.slide_id: (r.digest, r.stamp, r.tiles) for r in job.features.slides()}
+    return short_hash(
+        version("eigenslide"),
+        job.features.recipe.model_dump_json(),
+        [([records[slide] for slide in s.slide_ids], repr(s.draws)) for s in job.sources],
+        job.labels.tolist(),
+        job.folds.tolist(),
+        job.seed,
+    )
+
+
+@cache
+def _code_key(kind: type[Aggregator[Any]]) -> str:
+    """Someone who edits an aggregator must not be served the fits of its earlier form."""
+    digest = hashlib.sha256()
+    for ancestor in kind.__mro__:
+        if issubclass(ancestor, Aggregator):
+            digest.update(Path(inspect.getfile(ancestor)).read_bytes())
+    return digest.hexdigest()

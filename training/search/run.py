@@ -1,0 +1,64 @@
+"""Running what a search still needs on Ray: the summaries, then the fits."""
+
+from collections.abc import Sequence
+
+from threadpoolctl import threadpool_limits
+
+from eigenslide.pipelines.cluster import connected, nodes, require_resources, require_shared
+from eigenslide.store.feature_set import FeatureSet
+from eigenslide.store.progress import track
+from eigenslide.training.aggregators.summaries import Summary, Tiles
+from eigenslide.training.search.fits import Job
+from eigenslide.training.search.ledger import Ledger
+from eigenslide.training.search.plans import Plan, outstanding
+from eigenslide.training.search.summaries import Source, Summaries
+
+DEFAULT_GPU_SHARE = 0.25
+_FIRST_NETWORK_FAMILY = 2
+_TASKS_PER_CPU = 8
+
+
+def run_search(plan: Plan, ledger: Ledger, *, gpus_per_fit: float | None, memory_gb: float) -> None:
+    """Settle every fit of the plan. Ray isn't started if earlier runs have finished them all."""
+    if not outstanding(plan, ledger):
+        return
+    job = ledger.job
+    with connected():
+        from eigenslide.training.search.trials import run_trials
+
+        gpus = _default_gpus(job) if gpus_per_fit is None else gpus_per_fit
+        require_resources(cpus=1, gpus=gpus)
+        require_shared(job.features.store_uri, what="the store")
+        _prepare_summaries(job)
+        slots = [int(min(node.cpus, node.gpus / gpus) if gpus else node.cpus) for node in nodes()]
+        budget_bytes = memory_gb * 1e9 / max(slots)
+        run_trials(plan, ledger, gpus=gpus, slots=sum(slots), budget_bytes=budget_bytes)
+
+
+def _default_gpus(job: Job) -> float:
+    most_complex = job.aggregator(len(job.configurations) - 1)
+    wanted = most_complex.complexity[0] >= _FIRST_NETWORK_FAMILY
+    return DEFAULT_GPU_SHARE if wanted and any(node.gpus for node in nodes()) else 0
+
+
+def _prepare_summaries(job: Job) -> None:
+    import ray
+
+    summaries = [each for each in dict.fromkeys(job.summaries) if not isinstance(each, Tiles)]
+    if not summaries:
+        return
+    tasks = min(len(job.sources), _TASKS_PER_CPU * int(sum(node.cpus for node in nodes())))
+    prepare = ray.remote(num_cpus=1)(_prepare)
+    running = [prepare.remote(job.features, summaries, job.sources[i::tasks]) for i in range(tasks)]
+    with track("Summarising", total=len(job.sources), unit="patients") as meter:
+        while running:
+            finished, running = ray.wait(running)
+            meter.advance(ray.get(finished[0]))
+
+
+def _prepare(features: FeatureSet, wanted: Sequence[Summary], sources: Sequence[Source]) -> int:
+    summaries = Summaries(features)
+    with threadpool_limits(1):
+        for source in sources:
+            summaries.prepare(wanted, source)
+    return len(sources)

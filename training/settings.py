@@ -1,0 +1,74 @@
+"""What `tune` and `evaluate` take."""
+
+from dataclasses import KW_ONLY, field
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from eigenslide.store.settings import Location, OneOrMore, settings
+from eigenslide.training.cohorts.settings import LabelSettings
+
+Share = Annotated[float, Field(gt=0, le=1)]
+
+
+@settings
+class ScoringSettings(LabelSettings):
+    """What every verb that scores labelled patients takes."""
+
+    _: KW_ONLY
+    features: str
+    """Feature set that holds the patients' tiles."""
+    labels: Location
+    """The clinical table: CSV, TSV, Excel or Parquet."""
+    bag_size: Literal["auto", "match", "keep"] = "auto"
+    """Match the classes' tile counts where they predict the label (auto), always, or never."""
+    bootstraps: Annotated[int, Field(ge=50, le=10_000)] = 500
+    """Bootstrap samples of patients behind each estimate and interval."""
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    """Seed of the folds, sub-bags, initial weights and bootstrap samples."""
+
+
+@settings
+class TuneSettings(ScoringSettings):
+    """Search for a model over patient folds, estimate how well it does, and register it."""
+
+    _: KW_ONLY
+    model: str
+    """Name to register the winner under."""
+    aggregator: Annotated[tuple[str, ...], OneOrMore] = ()
+    """Aggregator to search, in place of mean, anchored and cimil. May be repeated."""
+    set: dict[str, Any] = field(default_factory=dict)
+    """Fix a setting (epochs=20, abmil.epochs=20) or search it (C=0.1,1). May be repeated."""
+    search: Literal["grid", "optuna"] = "grid"
+    """Fit every configuration on every fold, or let Optuna choose and stop the weak early."""
+    trials: PositiveInt = 50
+    """The most configurations that an Optuna search tries."""
+    folds: Annotated[int, Field(ge=2, le=100)] = 5
+    """Cross-validation folds, unless the table has folds or a val split."""
+    hospital_folds: bool = False
+    """Keep each hospital in one fold, to estimate how the model does at a new one."""
+    prior: Annotated[tuple[Literal["factors", "odds", "none"], ...], OneOrMore] = ()
+    """How the side or prior column is used; repeat to search. Sides default to factors, else odds."""
+    beta: Annotated[tuple[Share, ...], OneOrMore, Field(min_length=1)] = (1.0, 0.9, 0.8)
+    """The side prior's factor for a right or unknown side. May be repeated."""
+    factor: dict[str, Share] = field(default_factory=dict)
+    """VALUE=FACTOR multiplies the probability of patients with that value. May be repeated."""
+    sensitivity: Share | None = None
+    """Set the threshold to reach this sensitivity, rather than the best F1."""
+    threshold: Annotated[float, Field(ge=0, le=1)] | None = None
+    """A fixed threshold on the aggregator's own uncalibrated score, times the prior."""
+    gpus_per_fit: Annotated[float, Field(ge=0, le=1)] | None = None
+    """Share of a GPU for each fit. A quarter, if there are GPUs and a network is searched."""
+    memory_gb: PositiveFloat = 4.0
+    """Memory on each node for summaries and tiles. What exceeds it is streamed from the store."""
+
+
+@settings
+class EvaluateSettings(ScoringSettings):
+    """Score a registered model on labelled patients that it never saw."""
+
+    model: Location
+    """models:/NAME@champion, models:/NAME/VERSION, or a model's folder."""
+    _: KW_ONLY
+    out: Location | None = None
+    """CSV file for each patient's score."""
