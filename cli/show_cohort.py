@@ -30,7 +30,7 @@ def show_cohort(result: "CohortReport", console: Console) -> None:
     }
     if match := result.match:
         rows |= {
-            "Matched": f"{match.patients:,} patients, {match.slides:,} slides in {match.features!r}",
+            "Matched": f"{match.patients:,} patients with {match.slides:,} slides",
             "Matched classes": _counts(match.classes),
             "Only in the table": _ids(match.only_in_table) or "none",
             "Only in the store": _ids(match.only_in_store) or "none",

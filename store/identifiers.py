@@ -66,9 +66,12 @@ def content_of(digest: str) -> str:
 
 
 def loose_id(identifier: str) -> str:
-    """An id without its spaces, letter case and extension. `007` and `7` stay different."""
+    """An id without its spaces, letter case and extension. `007` and `7` stay different.
+
+    `7.0` is `7`, because pandas writes a column of whole numbers that way once one is missing.
+    """
     text = "".join(unicodedata.normalize("NFKC", identifier).split())
-    return slide_id_of(text).casefold()
+    return slide_id_of(re.sub(r"^(\d+)\.0$", r"\1", text)).casefold()
 
 
 class IdIndex:

@@ -125,7 +125,7 @@ def workbook_rows(uri: str, data: bytes, sheet: str | None) -> dict[str, list[Ro
             sheets[name] = [row for row in rows if row.filled]
     except (CalamineError, zipfile.BadZipFile) as error:
         raise InputError(
-            f"can't read {uri!r} as a workbook ({error}); save it again, without a password"
+            f"can't read {uri!r} as a workbook ({error}); save the table alone, without a password"
         ) from None
     return sheets
 

@@ -35,7 +35,7 @@ def name_key(name: str) -> str:
 def count_named(row: Row, wanted: Sequence[str]) -> int:
     """How many of the wanted names the row holds."""
     keys = {name_key(cell.removeprefix("#")) for cell in row.filled}
-    return sum(name_key(name) in keys for name in wanted)
+    return len(keys.intersection(map(name_key, wanted)))
 
 
 def find_layout(rows: list[Row], wanted: Sequence[str]) -> Layout:
@@ -67,8 +67,8 @@ def _header_index(head: list[Row], wanted: Sequence[str]) -> int:
     if not plain or (len(marked) == 1 and count_named(head[marked[0]], wanted)):
         return marked[0]
 
-    # A wanted name can also be a value (the class MSI), so it marks the header only in a row
-    # that stands out: wider than all above it, or the first of a block after an empty row.
+    # A wanted name can also be a value (the class MSI), so one alone marks the header only in a
+    # row that stands out: wider than all above it, or the first of a block after an empty row.
     named = []
     widest_above = min(1, widest - 1)
     for index in plain:
@@ -76,8 +76,9 @@ def _header_index(head: list[Row], wanted: Sequence[str]) -> int:
         opens_block = 0 < index < len(head) - 1 and (
             head[index - 1].line < line - 1 and head[index + 1].line == line + 1
         )
-        if widths[index] > widest_above or (opens_block and widths[index] > 1):
-            named.append((count_named(head[index], wanted), -index))
+        count = count_named(head[index], wanted)
+        if count > 1 or widths[index] > widest_above or (opens_block and widths[index] > 1):
+            named.append((count, -index))
         widest_above = max(widest_above, widths[index])
     count, earliest = max(named, default=(0, 0))
     if count:

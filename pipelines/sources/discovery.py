@@ -3,13 +3,23 @@
 import hashlib
 import posixpath
 
+from eigenslide.pipelines.sources.entries import find_listed
 from eigenslide.pipelines.sources.listing import look_up
-from eigenslide.pipelines.sources.manifest import find_listed, read_manifest
+from eigenslide.pipelines.sources.manifest import read_manifest
 from eigenslide.pipelines.sources.names import tile_coords
 from eigenslide.pipelines.sources.naming import Naming, compile_pattern
-from eigenslide.pipelines.sources.records import ABSENT, File, Named, SlideSource, Sources, Stated
+from eigenslide.pipelines.sources.records import (
+    ABSENT,
+    Entry,
+    File,
+    Named,
+    SlideSource,
+    Sources,
+    Stated,
+)
 from eigenslide.pipelines.sources.regions import find_regions
 from eigenslide.store.errors import InputError, some_of
+from eigenslide.store.identifiers import slide_id_of
 from eigenslide.store.locations import absolute
 from eigenslide.store.records import Failure
 from eigenslide.store.tables import TABLE_SUFFIXES
@@ -33,13 +43,15 @@ def discover(
     if file and file.size_bytes == ABSENT:
         raise InputError(f"there is nothing at {source!r}; give a slide, a folder or a manifest")
     is_manifest = file is not None and uri.lower().endswith(TABLE_SUFFIXES)
-    rows = read_manifest(uri) if is_manifest else [(uri, Stated(), None)]
+    entries = read_manifest(uri) if is_manifest else [Entry(uri)]
     ignored: dict[str, str] = {}
-    found = find_listed(rows, ignored, tile_px=tile_px, has_mpp=slide_mpp is not None)
+    found = find_listed(entries, ignored, tile_px=tile_px, has_mpp=slide_mpp is not None)
     if not found or (file is None and found[0].file.uri == uri):
         others = f", only {some_of(map(posixpath.basename, ignored))}" if ignored else ""
         raise InputError(f"{source!r} holds no slides or tiles{others}; check the path")
 
+    if file and found[0].is_tile and not is_manifest:
+        found = [found[0]._replace(stated=Stated(slide_id=slide_id_of(file.name)))]
     root = _common_folder([one.file.folder for one in found], file.folder) if file else uri
     named = Naming(root, pattern, patient_folders).name(sorted(found, key=lambda one: one.file))
     outlines = find_regions(named, regions)

@@ -95,7 +95,9 @@ def _list_local(folder: str, ignored: dict[str, str], recursive: bool) -> list[F
         folders = []
         with os.scandir(current) as entries:
             for entry in entries:
-                if reason := _why_skipped(entry.name):
+                if (shown := entry.path.encode(errors="replace").decode()) != entry.path:
+                    ignored[shown] = "its name is not UTF-8; rename it"
+                elif reason := _why_skipped(entry.name):
                     ignored[entry.path] = reason
                 elif entry.is_dir():
                     folders.append(entry.path)

@@ -2,27 +2,33 @@
 
 import math
 import posixpath
-from collections import defaultdict
 
-from eigenslide.pipelines.sources.kinds import largest_tile_px, slides_or_tiles, sort_out
-from eigenslide.pipelines.sources.listing import each, list_files, look_up
-from eigenslide.pipelines.sources.multi_file import MULTI_FILE_SUFFIXES, multi_file_slides
-from eigenslide.pipelines.sources.records import File, Found, Stated
+from eigenslide.pipelines.sources.records import Entry, Stated
 from eigenslide.store.errors import InputError, some_of
-from eigenslide.store.identifiers import patient_id_of, tcga_barcode, without_extension
+from eigenslide.store.identifiers import patient_id_of, tcga_barcode
 from eigenslide.store.locations import absolute, is_remote
 from eigenslide.store.tables import Table, is_missing, read_table
 
-_PATH = ("path", "slide_path", "file_path", "wsi_path", "tile_path", "image_path", "uri")
-_PATH += ("file", "filename", "wsi")
+_PATH = (
+    "path",
+    "slide_path",
+    "file_path",
+    "wsi_path",
+    "tile_path",
+    "image_path",
+    "uri",
+    "file",
+    "filename",
+    "wsi",
+)
 _SLIDE = ("slide_id", "slide", "slide_name")
 _PATIENT = ("patient_id", "patient", "case_id", "case", "subject_id", "subject", "participant_id")
 _MPP = ("mpp", "slide_mpp", "mpp (µm)", "mpp (um)", "microns_per_pixel", "um_per_px")
 _REGIONS = ("regions", "regions_path", "geojson")
 
 
-def read_manifest(uri: str) -> list[tuple[str, Stated, str | None]]:
-    """Each distinct row's absolute location, what it states, and any problem with it."""
+def read_manifest(uri: str) -> list[Entry]:
+    """The distinct rows, with their paths made absolute."""
     table = read_table(uri, wanted=(*_PATH, *_SLIDE, *_PATIENT, *_MPP, *_REGIONS))
     if table.find(*_PATH) is None:
         raise InputError(
@@ -45,7 +51,7 @@ def read_manifest(uri: str) -> list[tuple[str, Stated, str | None]]:
         problem = None
         if names_patients and not patient and not tcga_barcode(path):
             problem = "its row in the manifest has no patient id, though others do; add it"
-        rows.append((_resolve(path, folder), stated, problem))
+        rows.append(Entry(_resolve(path, folder), stated, problem))
     return list(dict.fromkeys(rows))
 
 
@@ -70,59 +76,3 @@ def _resolve(path: str, folder: str) -> str:
         return absolute(path)
     scheme, separator, base = ("", "", "") if path.startswith("/") else folder.rpartition("://")
     return scheme + separator + posixpath.normpath(posixpath.join(base, path))
-
-
-def find_listed(
-    rows: list[tuple[str, Stated, str | None]],
-    ignored: dict[str, str],
-    *,
-    tile_px: int,
-    has_mpp: bool,
-) -> list[Found]:
-    """The slides and tiles that the rows name, each with its row's statements."""
-    uris = list(dict.fromkeys(uri for uri, _, _ in rows))
-    files = dict(zip(uris, each(look_up, uris, remote=any(map(is_remote, uris))), strict=True))
-    with_mpp = {uri for uri, stated, _ in rows if has_mpp or stated.mpp}
-
-    found: dict[str, list[Found]] = {}
-    single: dict[int, list[File]] = defaultdict(list)
-    for uri, file in files.items():
-        largest_px = largest_tile_px(tile_px, has_mpp=uri in with_mpp)
-        if file is None:
-            inside = sort_out(list_files(uri, ignored), ignored, largest_px=largest_px)
-            empty = Found(File(uri, 0, 0), problem=f"the folder {uri!r} holds no slides or tiles")
-            found[uri] = inside or [empty]
-        else:
-            single[largest_px].append(file)
-    for largest_px, group in single.items():
-        found |= {one.file.uri: [one] for one in slides_or_tiles(group, largest_px=largest_px)}
-    found |= _with_companions([file for group in single.values() for file in group])
-    listed = {
-        (one.file, stated): one._replace(stated=stated, problem=one.problem or problem)
-        for uri, stated, problem in rows
-        for one in found[uri]
-    }
-    return list(listed.values())
-
-
-def _with_companions(files: list[File]) -> dict[str, list[Found]]:
-    """For each listed file that is part of a slide of several files, that whole slide."""
-    parts = [f for f in files if f.size_bytes > 0 and f.uri.lower().endswith(MULTI_FILE_SUFFIXES)]
-    nearby = [
-        file
-        for folder in {part.folder for part in parts}
-        for file in list_files(folder, {}, recursive=False)
-    ]
-    for part in parts:
-        if (
-            part.uri.lower().endswith(".mrxs")
-            and look_up(data := without_extension(part.uri)) is None
-        ):
-            nearby += list_files(data, {})
-    wanted = {part.uri for part in parts}
-    return {
-        file.uri: [slide]
-        for slide in multi_file_slides(sorted(nearby))
-        for file in (slide.file, *slide.companions)
-        if file.uri in wanted
-    }

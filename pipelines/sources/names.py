@@ -14,20 +14,25 @@ _GROUP_WORD = re.compile(
     r"|(class|label|fold|grade|split|batch)(es|s|\d*|[a-z])"
 )
 _PLAIN_WORD = re.compile(
-    r"tiles?|patch(es)?|images?|imgs?|slides|wsis?|data|jpe?g|png|tiff?|svs|he|set|type|non|[hl]"
-    r"|\d+x|x\d+|\d+px|level\d"
+    r"tiles?|patch(es)?|images?|imgs?|slides|wsis?|data|jpe?g|png|tiff?|svs|he|set|type|non"
+    r"|(5|10|20|40)x|x(5|10|20|40)|\d+px|level\d"
 )
-_NUMBERED_GROUP = re.compile(r"(?<![a-z])(class|label|fold|grade|split|batch|level)[\W_]+")
+_TWO_WORD_GROUP = re.compile(
+    r"(?<![a-z])(class|label|fold|grade|split|batch|level|msi)[\W_]+(?=\w\d*(?![^\W_]))"
+)
 
 _LETTERED = re.compile(r"(?<![a-z])x[=_-]?(\d{1,9})[\W_]*y[=_-]?(\d{1,9})(?!\d)", re.IGNORECASE)
 _BRACKETED = re.compile(r"\((\d{1,9})(?:\.\d+)?, ?(\d{1,9})(?:\.\d+)?\)")
 _BARE = re.compile(r"(?:^|[-_ ])(\d{1,9})[-_ ](\d{1,9})$")
+_ROW_AND_COLUMN = re.compile(r"(?<![a-z])r(ow)?_?\d+[-_]?c(ol)?_?\d+", re.IGNORECASE)
 _NUMBER = re.compile(r"(?<!\d)\d+$")
+# As in `blk-QWERTY-P12`.
+_FINAL_ID = re.compile(r"[-_ ]((?!(?:[xyhwct]|col|tile|patch|img)\d)[a-z]+\d+)$", re.IGNORECASE)
 _SMALLEST_STEP_PX = 16
 
 
 def _words(folder: str) -> list[str]:
-    return re.findall(r"[^\W_]+", _NUMBERED_GROUP.sub(r"\1", folder.casefold()))
+    return re.findall(r"[^\W_]+", _TWO_WORD_GROUP.sub(r"\1", folder.casefold()))
 
 
 def could_be_an_id(folder: str) -> bool:
@@ -60,19 +65,23 @@ def _are_pixels(coords: list[tuple[int, int]]) -> bool:
 
 
 def rival_origins(names: Sequence[str]) -> list[str]:
-    """The beginnings of tiles' names, if they suggest that the tiles come from several slides.
+    """The beginnings or ends of tiles' names, if they suggest that there are several slides.
 
     Names that are all different, such as hashes, suggest nothing.
     """
-    origins = Counter(map(_origin, names))
-    shared = sum(count for count in origins.values() if count > 1)
-    return sorted(origins) if len(origins) > 1 and 2 * shared >= len(names) else []
+    stems = list(map(without_extension, names))
+    beginnings = Counter(map(_beginning, stems))
+    shared = sum(count for count in beginnings.values() if count > 1)
+    if len(beginnings) > 1 and 2 * shared >= len(names):
+        return sorted(beginnings)
+    endings = Counter(found[1] for found in map(_FINAL_ID.search, stems) if found)
+    shared = sum(count for count in endings.values() if count > 1)
+    return sorted(endings) if len(endings) > 1 and 2 * shared >= len(names) else []
 
 
-def _origin(name: str) -> str:
+def _beginning(stem: str) -> str:
     """A tile's name up to its place or number."""
-    stem = without_extension(name)
-    for pattern in (_LETTERED, _BRACKETED, _BARE, _NUMBER):
+    for pattern in (_LETTERED, _BRACKETED, _ROW_AND_COLUMN, _BARE, _NUMBER):
         if found := pattern.search(stem):
             return stem[: found.start()].rstrip("-_ [")
     return stem

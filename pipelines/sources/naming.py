@@ -62,7 +62,7 @@ class Place:
 
     @cached_property
     def owner(self) -> str:
-        """The deepest folder with an id, or the source: `P1` for both `P1/tumor` and `P1/stroma`."""
+        """The deepest folder with an id, else the source: `P1` for `P1/tumor` and `P1/stroma`."""
         below = self.parts[::-1].index(self.ids[-1]) if self.ids else len(self.parts)
         return self.uri.rsplit("/", below)[0]
 
@@ -78,6 +78,8 @@ class Naming:
         slides = [self._slide(one, places[one.file.folder]) for one in found if not one.is_tile]
         slides += self._tiles([one for one in found if one.is_tile], places)
         _check_clashes(slides)
+        _check_barcodes(slides)
+        _check_repeated_tiles(slides)
         own = sum(
             not first.is_tile and not first.stated.patient_id and slide.slide_id == slide.patient_id
             for slide in slides
@@ -150,7 +152,7 @@ class Naming:
                 refused.setdefault(place.uri, Named(label, "", [one], problem))
             elif barcode:
                 patient = patient or barcode.patient
-                groups[slide or barcode.slide or patient, patient, None].append(one)
+                groups[slide or barcode.slide or barcode.patient, patient, None].append(one)
             elif slide:
                 groups[slide, patient or slide, None].append(one)
             elif patient:
@@ -174,7 +176,7 @@ def _by_folder(owners: dict[str, list[Found]], places: dict[str, Place]) -> list
         own = ids[owner][shared:]
         slide = own[0] if own else owner.rpartition("/")[2]
         below = {part for one in tiles for part in places[one.file.folder].parts}
-        if not own and (names_a_group(slide) or below - {*filter(_is_plain, below)}):
+        if not own and (names_a_group(slide) or not all(map(_is_plain, below))):
             raise InputError(
                 f"the tiles under {owner!r} are sorted by class or split, and their names hold "
                 f"no TCGA barcode; {_SAY_WHO}"
@@ -189,6 +191,9 @@ def _by_folder(owners: dict[str, list[Found]], places: dict[str, Place]) -> list
                 f"the tiles in {other!r} and {owner!r} may or may not be one patient's; {_SAY_WHO}"
             )
         named.append(Named(slide, slide, tiles))
+    if named:
+        folders = some_of(slide.slide_id for slide in named)
+        logger.info("each folder of tiles is one patient: %s; if not, %s", folders, _SAY_WHO)
     return named
 
 
@@ -217,3 +222,29 @@ def _check_clashes(slides: list[Named]) -> None:
             f"{other.found[0].file.uri!r} and {slide.found[0].file.uri!r} would both be slide "
             f"{slide.slide_id!r}{more}; rename one, or list them in a manifest with a slide_id each"
         )
+
+
+def _check_barcodes(slides: list[Named]) -> None:
+    first: dict[str, tuple[str, str]] = {}
+    for slide in slides:
+        file = slide.found[0].file
+        if slide.patient_id and (barcode := tcga_barcode(file.name)):
+            other, other_uri = first.setdefault(slide.patient_id, (barcode.patient, file.uri))
+            if other != barcode.patient:
+                raise InputError(
+                    f"{other_uri!r} and {file.uri!r} would both belong to {slide.patient_id!r}, "
+                    "but their barcodes name two patients; TCGA barcodes need no patient option"
+                )
+
+
+def _check_repeated_tiles(slides: list[Named]) -> None:
+    """A name with a barcode is one tile wherever it lies, such as in `raw` and `normalised`."""
+    for slide in slides:
+        first: dict[str, str] = {}
+        for file in (one.file for one in slide.found):
+            other = first.setdefault(file.name, file.uri)
+            if other != file.uri and tcga_barcode(file.name):
+                raise InputError(
+                    f"{other!r} and {file.uri!r} are the same tile of slide {slide.slide_id!r}; "
+                    "give a folder that holds one copy"
+                )

@@ -63,6 +63,14 @@ class Stated(NamedTuple):
     regions_uri: str | None = None
 
 
+class Entry(NamedTuple):
+    """A file or folder that the user named."""
+
+    uri: str
+    stated: Stated = Stated()
+    problem: str | None = None
+
+
 class Found(NamedTuple):
     """A slide or a tile that has no id yet."""
 

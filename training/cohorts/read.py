@@ -147,11 +147,13 @@ def _read_hospitals(patients: Patients, column: str | None) -> tuple[str, ...] |
 def _read_prior_values(
     patients: Patients, settings: LabelSettings
 ) -> tuple[str | None, ...] | None:
-    if settings.side_column:
-        return tuple(map(read_sides(patients, settings.side_column).get, patients.rows))
-    if settings.prior_column:
-        return tuple(map(read_texts(patients, settings.prior_column).get, patients.rows))
-    return None
+    column = settings.side_column or settings.prior_column
+    if not column:
+        return None
+    values = (read_sides if settings.side_column else read_texts)(patients, column)
+    if not values:
+        raise InputError(f"column {column!r} gives a prior no value for any patient; fill it in")
+    return tuple(map(values.get, patients.rows))
 
 
 def _left_out(table: Table, rows_without_id: list[int], excluded: dict[str, str]) -> list[str]:
@@ -160,6 +162,8 @@ def _left_out(table: Table, rows_without_id: list[int], excluded: dict[str, str]
         reasons = Counter(excluded.values()).most_common()
         notes.append("patients left out: " + "; ".join(f"{why} ({n:,})" for why, n in reasons[:8]))
     if rows_without_id:
-        lines = some_of(table.lines[row] for row in rows_without_id).replace("'", "")
-        notes.append(f"rows without an id are left out: line {lines}")
+        first = table.lines[rows_without_id[0]]
+        notes.append(
+            f"rows left out for want of an id: {len(rows_without_id):,}, from line {first}"
+        )
     return notes

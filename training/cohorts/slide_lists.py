@@ -30,6 +30,8 @@ def read_slide_names(patients: Patients, slide_table: str | None) -> dict[str, t
         raise InputError(
             f"{table.source} has no column of slides; name it 'slide_id' or 'FILENAME'"
         )
+    if not any(map(str.strip, table.cells(column))):
+        raise InputError(f"{table.source} lists no slides in {column!r}; add a row for each")
     id_column = find_id_column(table, named=table.find(patients.id_column), taken=[column])
     known = IdIndex(patients.rows)
     names: dict[str, tuple[str, ...]] = {}

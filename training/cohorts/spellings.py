@@ -26,7 +26,8 @@ def value_key(cell: str) -> str:
     text = unicodedata.normalize("NFKC", cell).strip().casefold()
     text = re.sub(r"[\u2010-\u2015\u2212]", "-", text)
     text = re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", text)
-    text = re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", text)
+    text = re.sub(r"^(-?\d+)([.,]0{1,2}|(\.0+)?e\+00)$", r"\1", text)
+    text = re.sub(r"(?<=\w)\.$", "", text)
     return _SYNONYMS.get(text, text)
 
 
