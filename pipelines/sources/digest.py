@@ -7,16 +7,16 @@ from eigenslide.pipelines.sources.records import SlideSource
 from eigenslide.store.errors import SlideError
 from eigenslide.store.locations import filesystem, is_remote
 
-_SAMPLES = 16
-_SAMPLE_BYTES = 2**16
+_SAMPLES = 64
+_SAMPLE_BYTES = 2**15
 _WHOLE_BYTES = 2**22
 
 
 def content_digest(source: SlideSource) -> str:
     """The content's hash, then `+` and a hash of the pixel size, regions or places applied to it.
 
-    Copies share the first part (`identifiers.content_of`). A file over 4 MB is sampled, so an edit
-    that keeps its size can be missed; the stamp notices that one.
+    Copies share the first part (`identifiers.content_of`). A file over 4 MB is sampled, so a small
+    edit that keeps its size can be missed.
     """
     files = source.tile_files or (source.uri, *source.companions)
     hashes = each(_hash_file, files, remote=len(files) > 1 and is_remote(source.uri))

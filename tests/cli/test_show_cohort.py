@@ -1,6 +1,10 @@
+import numpy as np
 from rich.console import Console
 
 from eigenslide.cli.show_cohort import show_cohort
+from eigenslide.store.feature_store import FeatureStore
+from eigenslide.store.recipe import Recipe
+from eigenslide.store.records import SlideRecord
 from eigenslide.training.describe_cohort import cohort
 
 
@@ -13,3 +17,19 @@ def test_the_reading_is_shown_and_users_text_is_not_markup(tmp_path):
         show_cohort(report, console)
     for text in ("'[red]b' 2", "'[/bold]' is the positive class", "'[link=x]4'"):
         assert text in shown.get()
+
+
+def test_both_unmatched_sides_are_shown(tmp_path):
+    FeatureStore(tmp_path / "store").create("crc", Recipe(width=2)).add(
+        (SlideRecord(slide_id=one, patient_id=one), np.ones((1, 2)), np.zeros((1, 2), np.int32))
+        for one in ("P1", "P2", "007")
+    )
+    (tmp_path / "t.csv").write_text("id,y\nP1,1\np2,0\n7,0\n")
+    console = Console(width=200)
+    with console.capture() as shown:
+        show_cohort(
+            cohort(tmp_path / "t.csv", target="y", features="crc", workspace=tmp_path), console
+        )
+    text = " ".join(shown.get().split())
+    assert "Only in the table 1: '7' Only in the store 1: '007'" in text
+    assert "Share a slide 1: 'P1 = P2'" in text
