@@ -32,7 +32,7 @@ def assemble(encoding: Encoding, state: dict[str, Tensor] | None) -> TileNetwork
     """The network with these weights, or with random ones."""
     options = json.loads(encoding.options)
     problem = f"the weights in {encoding.source!r} don't fit {encoding.architecture}"
-    fix = "name the architecture that they were trained with"
+    fix = "pass `--encoder NAME --weights FILE` with the network that they were trained for"
     try:
         if encoding.library == "transformers":
             from eigenslide.pipelines.encoders.transformers_models import build_backbone

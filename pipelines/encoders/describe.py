@@ -28,7 +28,7 @@ def describe(name: str, *, location: str | None, source: str | None) -> tuple[Bl
             return _of_record(record, name, source)
         if "/" in name:
             repository = name.removeprefix(hub.PREFIX)
-            blueprint = _of_config(repository, partial(_hub_config, repository))
+            blueprint = _of_config(repository, partial(_config_for, repository, source))
             return blueprint, source or hub.pinned_source(repository, USUAL_NAMES)
         return _of_timm_name(name, source)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -43,19 +43,16 @@ def _of_record(record: EncoderRecord, name: str, source: str | None) -> tuple[Bl
     if record.library == "transformers":
         from eigenslide.pipelines.encoders.transformers_models import options_of
 
-        beside = source and _stored_config(source.rpartition("/")[0], "config.json")
-        config = beside or _hub_config(repository, "config.json") or {}
+        config = _config_for(repository, source, "config.json") or {}
         record = record.model_copy(update={"options": options_of(config)})
     return record, source or hub.pinned_source(repository, USUAL_NAMES)
 
 
 def _of_timm_name(name: str, source: str | None) -> tuple[Blueprint, str]:
-    known = _registered(name)
-    blueprint = _timm_blueprint({"architecture": name})
     if source:
-        if "." not in name:
-            _refuse_ambiguous_input(name)
-        return blueprint, source
+        return _timm_blueprint({"architecture": name}), source
+    known = _registered(name)
+    blueprint = _timm_blueprint({"architecture": name, "pretrained_cfg": known})
     if not known.get("hf_hub_id"):
         raise InputError(f"timm has no weights on the hub for {name!r}; pass --weights FILE")
     file_names = USUAL_NAMES
@@ -103,7 +100,10 @@ def _of_config(name: str, read: ReadConfig) -> Blueprint:
 def _timm_blueprint(config: Config) -> Blueprint:
     """Read timm's config.json. What it leaves out is as in timm's registry."""
     name = config["architecture"]
-    known = _registered(name) | config.get("pretrained_cfg", config)
+    stated = config.get("pretrained_cfg", config)
+    known = _registered(name) | stated
+    if "mean" not in stated and "." not in name:
+        _refuse_ambiguous_input(name)
     options = {k: v for k, v in (config.get("model_args") or {}).items() if k != "num_classes"}
     side = options.get("img_size") or known["input_size"][1:]
     height_px, width_px = (side, side) if isinstance(side, int) else side
@@ -152,6 +152,9 @@ def _stored_config(folder: str, file_name: str) -> Config | None:
         return dict(json.load(file))
 
 
-def _hub_config(repository: str, file_name: str) -> Config | None:
+def _config_for(repository: str, source: str | None, file_name: str) -> Config | None:
+    """A hub encoder's file: the copy beside the user's weights, or else the hub's."""
+    if source and (beside := _stored_config(source.rpartition("/")[0], file_name)):
+        return beside
     path = hub.download(repository, file_name)
     return dict(json.loads(path.read_bytes())) if path else None

@@ -30,9 +30,9 @@ def download(repository: str, file_name: str) -> Path | None:
     except errors.LocalEntryNotFoundError:
         raise InputError(
             f"encoder {hub_id!r} is not in this machine's cache, and the hub can't be reached; "
-            f"run `hf download {hub_id}` where it can, and pass the file as --weights FILE"
+            f"run `hf download {hub_id} --local-dir FOLDER` where it can, and pass --weights FOLDER"
         ) from None
-    except OSError as error:
+    except Exception as error:  # each of the hub's HTTP clients has errors of its own
         raise InputError(
             f"can't download encoder {hub_id!r} ({error}); try again, or pass --weights FILE"
         ) from None

@@ -60,7 +60,8 @@ def _with_openvino(encoding: Encoding, precision: str, threads: int) -> Encoder 
     half = precision == "auto" and processor_has_bf16()
     for candidate in ("bf16", "fp32") if half else ("fp32",):
         try:
-            runner = OpenVinoRunner(_converted(encoding), precision=candidate, threads=threads)
+            model_file = _converted(encoding, candidate)
+            runner = OpenVinoRunner(model_file, precision=candidate, threads=threads)
             if probes.passed_by(runner.encode):
                 return runner
             reason = "its vectors are too far from plain fp32's"
@@ -130,21 +131,28 @@ def _probes(encoding: Encoding) -> Probes:
         return Probes(**saved)
 
 
-def _converted(encoding: Encoding) -> Path:
+def _converted(encoding: Encoding, precision: str) -> Path:
     """The converted model's file. Raises RuntimeError for a network that won't convert."""
 
     def make(folder: Path) -> None:
         from eigenslide.pipelines.encoders.build import build_network
-        from eigenslide.pipelines.encoders.class_token import skip_unused_tokens
         from eigenslide.pipelines.encoders.openvino_convert import convert
         from eigenslide.pipelines.encoders.quiet_openvino import openvino
 
         network = build_network(encoding)
-        skip_unused_tokens(network.backbone, encoding.pooling)
         try:
-            model = convert(network, batch_size=_CPU_BATCH_SIZE, input_px=encoding.input_px)
+            model = convert(
+                network, batch_size=_CPU_BATCH_SIZE, input_px=encoding.input_px, precision=precision
+            )
         except Exception as error:  # the front end's errors share no narrower base
-            raise RuntimeError(str(error)) from error
-        openvino.save_model(model, folder / "model.xml", compress_to_fp16=False)
+            # Running out of memory says nothing about the network, so it is not remembered.
+            if isinstance(error, MemoryError) or "alloc" in str(error):
+                raise
+            (folder / "failure").write_text(str(error), encoding="utf-8")
+        else:
+            openvino.save_model(model, folder / "model.xml", compress_to_fp16=False)
 
-    return made_once("openvino", build_key(encoding.identity()), make) / "model.xml"
+    folder = made_once("openvino", build_key(encoding.identity(), precision), make)
+    if (folder / "failure").exists():
+        raise RuntimeError((folder / "failure").read_text(encoding="utf-8"))
+    return folder / "model.xml"

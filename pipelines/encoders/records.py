@@ -5,6 +5,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import Field, PositiveFloat
+
 from eigenslide.store.recipe import Frozen
 
 RECOMMENDED = ("midnight", "h-optimus-0", "virchow2", "kaiko-vit-s16", "resnet50-trunc")
@@ -19,10 +21,10 @@ class Blueprint(Frozen):
     architecture: str
     options: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
     stage: int | None = None
-    input_px: int = 224
+    input_px: int = Field(default=224, ge=16, le=2048)
     crop_px: int | None = None
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
-    std: tuple[float, float, float] = (0.229, 0.224, 0.225)
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)
     pooling: str = "model"
 
 

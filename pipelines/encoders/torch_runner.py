@@ -8,6 +8,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from queue import SimpleQueue
 
 import numpy as np
@@ -69,7 +70,8 @@ class TorchRunner:
         self.batch_size, self.lanes = batch_size, lanes
         self._device, self._width = torch.device(device), width
         self._streams = torch.get_device_module(self._device)
-        self._network = network.to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        network.to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._network: Network = network
         self._faithful = faithful
         self._dtype = torch.float32
         self._compiled: Network | None = None
@@ -83,17 +85,18 @@ class TorchRunner:
 
     @property
     def backend(self) -> str:
-        compiled = " compiled" if self._compiled else ""
+        compiled = "" if self._compiled is None else " compiled"
         return f"torch {self._device.type} {_NAMES[self._dtype]}{compiled}"
 
     def use_first_faithful(self, *dtypes: torch.dtype) -> None:
         """Compute in the first of these types that passes the check, or else in fp32."""
         for dtype in dtypes:
             # Not through `encode`, whose repair of overflows would hide them from the check.
-            if self._faithful(self._checked(self._network, dtype)):
-                self._dtype = dtype
-                return
-            log.info("%s moves this encoder's vectors too far, and is not used", _NAMES[dtype])
+            with suppress(RuntimeError):  # an operator without a kernel for this type
+                if self._faithful(self._checked(self._network, dtype)):
+                    self._dtype = dtype
+                    return
+            log.info("this encoder fails the fidelity check in %s", _NAMES[dtype])
 
     def encode(self, pixels: Pixels) -> Vectors:
         """uint8 (n, input_px, input_px, 3) to float32 (n, width)."""
@@ -111,26 +114,30 @@ class TorchRunner:
 
     def _encode_batch(self, lane: _Lane, pixels: Pixels, out: Vectors) -> bool:
         """Fill `out`, or halve the batch size and return False if memory ran out."""
-        started = time.perf_counter()
+        started, rows = time.perf_counter(), self._padded(len(pixels))
         try:
-            out[:] = self._pass(lane, pixels, self._dtype)
+            out[:] = self._pass(lane, pixels, rows, self._dtype)
             if self._dtype != torch.float32 and not np.isfinite(out).all():
-                out[:] = self._pass(lane, pixels, torch.float32)
+                out[:] = self._pass(lane, pixels, rows, torch.float32)
         except torch.OutOfMemoryError:
-            if len(pixels) == 1:
+            if rows == 1:
                 raise
         else:
             self._compile_when_due(lane, busy_s=(time.perf_counter() - started) / self.lanes)
             return True
         # Only outside the handler has the traceback let go of the failed batch's tensors.
         with self._launching:
-            self.batch_size = min(self.batch_size, len(pixels) // 2)
+            self.batch_size = min(self.batch_size, rows // 2)
             self._compiled = None
             torch.cuda.empty_cache()
         log.info("the device ran out of memory; batches now hold %d tiles", self.batch_size)
         return False
 
-    def _pass(self, lane: _Lane, pixels: Pixels, dtype: torch.dtype) -> Vectors:
+    def _padded(self, count: int) -> int:
+        step = _GPU_BATCH_STEP if self._device.type == "cuda" else 1
+        return max(count, min(self.batch_size, math.ceil(count / step) * step))
+
+    def _pass(self, lane: _Lane, pixels: Pixels, rows: int, dtype: torch.dtype) -> Vectors:
         count = len(pixels)
         lane.staged.numpy()[:count] = pixels
         try:
@@ -139,10 +146,10 @@ class TorchRunner:
             with self._launching:
                 compute = self._streams.current_stream()
                 compute.wait_stream(lane.stream)
-                step = _GPU_BATCH_STEP if self._device.type == "cuda" else 1
-                rows = max(count, min(self.batch_size, math.ceil(count / step) * step))
-                compiled = rows == self.batch_size and dtype == self._dtype and self._compiled
-                vectors = self._forward(compiled or self._network, lane.pixels[:rows], dtype)
+                network = self._network
+                if self._compiled is not None and (rows, dtype) == (self.batch_size, self._dtype):
+                    network = self._compiled
+                vectors = self._forward(network, lane.pixels[:rows], dtype)
                 lane.stream.wait_stream(compute)
             with self._streams.stream(lane.stream):
                 lane.vectors[:count].copy_(vectors[:count], non_blocking=True)
@@ -171,10 +178,8 @@ class TorchRunner:
         return encode
 
     def _compile_when_due(self, lane: _Lane, *, busy_s: float) -> None:
-        self._until_compile_s -= busy_s
-        if self._until_compile_s > 0:
-            return
         with self._launching:
+            self._until_compile_s -= busy_s
             if self._until_compile_s > 0:
                 return
             self._until_compile_s = math.inf

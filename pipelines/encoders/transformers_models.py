@@ -14,6 +14,8 @@ except ImportError:
         "this encoder is a transformers checkpoint; run `pip install 'eigenslide[transformers]'`"
     ) from None
 
+_PREFIX_TOKENS = ("cls_token", "class_embedding", "distillation_token")
+
 
 class TransformersBackbone(nn.Module):
     """A transformers model under the method names that timm gives its own."""
@@ -21,7 +23,8 @@ class TransformersBackbone(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
-        self.num_prefix_tokens = 1 + getattr(model.config, "num_register_tokens", 0)
+        learned = sum(name.endswith(_PREFIX_TOKENS) for name, _ in model.named_parameters())
+        self.num_prefix_tokens = learned + getattr(model.config, "num_register_tokens", 0)
 
     def forward_features(self, images: Tensor) -> Any:
         return self.model(pixel_values=images).last_hidden_state
@@ -64,7 +67,7 @@ def build_backbone(
     architecture: str, options: dict[str, Any], state: dict[str, Tensor] | None
 ) -> tuple[nn.Module, list[str]]:
     """The model, and the names of the weights that `state` lacked."""
-    config = _config(architecture, options)
+    config = _config(architecture, options_of(options | {"model_type": architecture}))
     model_class = transformers.MODEL_MAPPING[type(config)]
     # ViT's pooler is a dense layer that self-supervised checkpoints never trained.
     arguments = {"add_pooling_layer": False} if architecture == "vit" else {}
