@@ -10,7 +10,7 @@ from rich.text import Text
 
 if TYPE_CHECKING:
     from eigenslide.training.evaluation.scores import Metrics, Scores
-    from eigenslide.training.results import Evaluation, TuneResult
+    from eigenslide.training.results import Evaluation, TuneReport
 
 MOST_ROWS = 8
 
@@ -27,7 +27,7 @@ _TITLES = {
 }
 
 
-def show_tune(result: "TuneResult", console: Console) -> None:
+def show_tune(result: "TuneReport", console: Console) -> None:
     winner = result.winner
     leaderboard = _table("Configuration", "Selection AUROC (optimistic)", "")
     for place, trial in enumerate(result.leaderboard):

@@ -67,7 +67,7 @@ def fingerprint(text: str) -> str:
 
 
 class TrainedModel:
-    """The mean of one configuration's fold models, then calibration, the prior and the threshold."""
+    """The mean of one configuration's fold models, then calibration, prior and threshold."""
 
     def __init__(self, spec: ModelSpec, weights: Sequence[Mapping[str, Array]]) -> None:
         self.spec, self.recipe, self.classes = spec, spec.recipe, spec.classes
@@ -83,7 +83,7 @@ class TrainedModel:
             member.load_state(state)
 
     def score(self, features: Array, clinical_value: str | None = None) -> Score:
-        """Score a patient's (N, D) tiles. The value may be in any spelling that a table may have."""
+        """Score a patient's (N, D) tiles. The value may be spelled as in any table."""
         return self.decide(self.own_probabilities(features), clinical_value)
 
     def own_probabilities(self, features: Array) -> Array:
@@ -170,7 +170,7 @@ class TrainedModel:
             ) from error
 
     def _checked(self, features: Array) -> Array:
-        """In the store's precision, so that a patient has one score wherever its tiles come from."""
+        """In the store's precision, so that a patient's score is the same from any source."""
         if not len(features):
             raise InputError("a patient without tiles can't be scored")
         return storable(np.asarray(features), self.recipe)

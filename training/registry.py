@@ -107,5 +107,5 @@ def _load_folder(folder: Path) -> TrainedModel:
         if (candidate / SPEC_FILE).is_file():
             return TrainedModel.load(candidate)
     raise InputError(
-        f"{str(folder)!r} holds no eigenslide model; give a model's folder, or models:/NAME@champion"
+        f"{str(folder)!r} holds no eigenslide model; give its folder, or models:/NAME@champion"
     )

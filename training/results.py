@@ -45,7 +45,7 @@ class Findings(Frozen):
     notes: list[str]
 
 
-class TuneResult(Findings):
+class TuneReport(Findings):
     model_uri: str
     model: str
     version: int

@@ -48,7 +48,7 @@ class TuneSettings(ScoringSettings):
     hospital_folds: bool = False
     """Keep each hospital in one fold, to estimate how the model does at a new one."""
     prior: Annotated[tuple[Literal["factors", "odds", "none"], ...], OneOrMore] = ()
-    """How the side or prior column is used; repeat to search. Sides default to factors, else odds."""
+    """How to use the side column (default factors) or prior column (odds). May be repeated."""
     beta: Annotated[tuple[Share, ...], OneOrMore, Field(min_length=1)] = (1.0, 0.9, 0.8)
     """The side prior's factor for a right or unknown side. May be repeated."""
     factor: dict[str, Share] = field(default_factory=dict)

@@ -5,14 +5,14 @@ from eigenslide.store.workspace import Workspace
 from eigenslide.training import tracking
 from eigenslide.training.conclusion import conclude
 from eigenslide.training.problem import pose
-from eigenslide.training.results import TuneResult
+from eigenslide.training.results import TuneReport
 from eigenslide.training.search.ledger import Ledger
 from eigenslide.training.search.run import run_search
 from eigenslide.training.settings import TuneSettings
 
 
 @verb(TuneSettings)
-def tune(settings: TuneSettings) -> TuneResult:
+def tune(settings: TuneSettings) -> TuneReport:
     """Search for a model over patient folds, estimate how well it does, and register it."""
     workspace = Workspace.of(settings)
     problem = pose(settings)
@@ -24,4 +24,4 @@ def tune(settings: TuneSettings) -> TuneResult:
     model, findings, sheets = conclude(problem, ledger, settings)
     registered = tracking.record(settings, experiment, findings, sheets, model)
     uri = f"models:/{model.name}/{registered.version}"
-    return TuneResult(**dict(findings), **registered._asdict(), model=model.name, model_uri=uri)
+    return TuneReport(**dict(findings), **registered._asdict(), model=model.name, model_uri=uri)

@@ -30,7 +30,7 @@ class Calibration(Frozen):
 
     @classmethod
     def fit(cls, probabilities: Array, labels: Array, weights: Array) -> Self:
-        """Learn from (patients, draws, classes) probabilities, a patient counting `weights` times."""
+        """Learn from (patients, draws, classes) probabilities, and each patient's weight."""
         _, draws, n_classes = probabilities.shape
         shares = np.repeat(weights / weights.sum() / draws, draws)
         ratios = _log_ratios(probabilities).reshape(n_classes, -1)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from eigenslide.training.aggregators.bags import Array
 from eigenslide.training.evaluation.decision import Decision, DecisionRule
@@ -48,16 +49,18 @@ def choose_and_estimate(
     unseen = patients.folds >= screening_folds
 
     with_prior, without_prior = [], []
-    for weights, aurocs in zip(samples, in_bag.T, strict=True):
-        left_out = np.flatnonzero((weights == 0) & unseen)
-        if np.isnan(aurocs).any() or not len(left_out):
-            continue
-        own = out_of_fold[select(aurocs, errors, aggregators)]
-        judges, once = patients.take(left_out), np.ones((1, len(left_out)))
-        decision = rule.fit(own, patients, weights)
-        final, image = decision.apply(own[left_out], judges)
-        with_prior.append(measure(final, judges, once))
-        without_prior.append(measure(image, judges, once) if decision.prior else with_prior[-1])
+    # The products are so small that BLAS threads would mostly wait for each other.
+    with threadpool_limits(1):
+        for weights, aurocs in zip(samples, in_bag.T, strict=True):
+            left_out = np.flatnonzero((weights == 0) & unseen)
+            if np.isnan(aurocs).any() or not len(left_out):
+                continue
+            own = out_of_fold[select(aurocs, errors, aggregators)]
+            judges, once = patients.take(left_out), np.ones((1, len(left_out)))
+            decision = rule.fit(own, patients, weights)
+            final, image = decision.apply(own[left_out], judges)
+            with_prior.append(measure(final, judges, once))
+            without_prior.append(measure(image, judges, once) if decision.prior else with_prior[-1])
 
     aurocs = np.concatenate([discrimination(own, patients) for own in out_of_fold])
     winner = select(aurocs, errors, aggregators)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, Self
 
 import numpy as np
+from pydantic import Field
 
 from eigenslide.store.recipe import Frozen
 from eigenslide.training.aggregators.bags import Array
@@ -25,7 +26,7 @@ class Prior(Frozen):
     column: str
     sides: bool
     """The column holds anatomic sites, which are read as left or right."""
-    table: dict[str, tuple[float, ...]] = {}
+    table: dict[str, tuple[float, ...]] = Field(default_factory=dict)
     otherwise: tuple[float, ...] = ()
     """The factors of a value that is missing, or not in the table."""
 

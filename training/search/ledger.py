@@ -3,10 +3,8 @@
 import hashlib
 import inspect
 from contextlib import suppress
-from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -31,6 +29,10 @@ class Ledger:
         self.failures: dict[int, str] = {}
         self.fitted = 0
         self._folder = folder / _data_key(job)
+        code = {name: _code_key(name) for name in {c.aggregator for c in job.configurations}}
+        self._names = [
+            short_hash(c.model_dump_json(), code[c.aggregator]) for c in job.configurations
+        ]
         self._probabilities: dict[Fit, Array] = {}
 
     def recall(self, fit: Fit) -> bool:
@@ -62,7 +64,7 @@ class Ledger:
         return [fold for fold in folds if Fit(configuration, fold) in self._probabilities]
 
     def out_of_fold(self, configuration: int) -> Array:
-        """A complete configuration's (patients, draws, classes) for the patients that have a fold."""
+        """A complete configuration's (patients, draws, classes), for patients with a fold."""
         folds = self.job.folds[self.job.folds >= 0]
         probabilities = np.empty((len(folds), self.job.draws, self.job.n_classes))
         for fold in range(self.job.n_folds):
@@ -75,10 +77,7 @@ class Ledger:
         return saved
 
     def _file(self, fit: Fit) -> Path:
-        configuration = self.job.configurations[fit.configuration]
-        code = _code_key(aggregator_class(configuration.aggregator))
-        name = short_hash(configuration.model_dump_json(), code)
-        return self._folder / f"{name}-{fit.fold}.safetensors"
+        return self._folder / f"{self._names[fit.configuration]}-{fit.fold}.safetensors"
 
 
 def _data_key(job: Job) -> str:
@@ -93,11 +92,10 @@ def _data_key(job: Job) -> str:
     )
 
 
-@cache
-def _code_key(kind: type[Aggregator[Any]]) -> str:
+def _code_key(aggregator: str) -> str:
     """Someone who edits an aggregator must not be served the fits of its earlier form."""
     digest = hashlib.sha256()
-    for ancestor in kind.__mro__:
+    for ancestor in aggregator_class(aggregator).__mro__:
         if issubclass(ancestor, Aggregator):
             digest.update(Path(inspect.getfile(ancestor)).read_bytes())
     return digest.hexdigest()

@@ -85,7 +85,7 @@ class Halving:
 
 
 def _sure_to_stay(alive: list[int], ledger: Ledger, folds: int, *, dropped: int) -> list[int]:
-    """Those that already lead `dropped` others on the first `folds` folds. Ties go to the simpler."""
+    """Those that already lead `dropped` others on the first folds. Ties go to the simpler."""
     standings = []
     for configuration in alive:
         aurocs = [ledger.aurocs.get(Fit(configuration, fold)) for fold in range(folds)]
