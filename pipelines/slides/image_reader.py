@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import IO
 
 import numpy as np
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from eigenslide.pipelines.slides.pixel_size import StatedScale
 from eigenslide.pipelines.slides.reader import MOST_DECODED_PX, Box, Level, Pixels, over_white
@@ -26,7 +26,7 @@ def decode_image(file: IO[bytes]) -> Pixels:
             if image.has_transparency_data:
                 return over_white(np.asarray(image.convert("RGBA")))
             return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise ValueError("it is not an image") from None
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         raise ValueError(error) from error

@@ -53,4 +53,4 @@ class Reader(Protocol):
 def over_white(rgba: Pixels) -> Pixels:
     """Flatten an image whose alpha is not premultiplied."""
     alpha = rgba[..., 3:].astype(np.uint16)
-    return ((rgba[..., :3] * alpha + WHITE * (255 - alpha) + 127) // 255).astype(np.uint8)
+    return np.asarray((rgba[..., :3] * alpha + WHITE * (255 - alpha) + 127) // 255, np.uint8)

@@ -41,7 +41,7 @@ def read_regions(uri: str) -> list[Polygon]:
         raise storage_failure(uri, error) from error
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise SlideError(f"can't read regions {uri!r} ({error}); {_EXPORT_HINT}") from None
-    if all(polygon.ignored for polygon in polygons):
+    if not any(rings and not ignored for rings, ignored in polygons):
         raise SlideError(f"regions {uri!r} enclose no area; {_EXPORT_HINT}")
     return polygons
 

@@ -12,9 +12,9 @@ import numpy as np
 
 from eigenslide.pipelines.slides.reader import Pixels
 
-# Of colour-normalised colorectal H&E tiles (Kather, Zenodo 2530835), in OpenCV's 8-bit CIELAB.
-_TARGET_MEAN = np.array([160.0, 150.0, 115.0])
-_TARGET_STD = np.array([40.0, 8.0, 7.0])
+# Measured on colour-normalised colorectal H&E (Kather, Zenodo 2530835), in OpenCV's 8-bit CIELAB.
+_TARGET_MEAN = np.array([145.5, 159.8, 110.5])
+_TARGET_STD = np.array([35.4, 7.8, 6.8])
 _MOST_GAIN = 4.0
 
 

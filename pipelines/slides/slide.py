@@ -13,7 +13,7 @@ from eigenslide.pipelines.slides.formats import IMAGE_SUFFIXES
 from eigenslide.pipelines.slides.image_reader import ImageReader, decode_image
 from eigenslide.pipelines.slides.pixel_size import trusted_mpp
 from eigenslide.pipelines.slides.reader import Reader
-from eigenslide.pipelines.slides.tiff_layout import is_vendor_specific, read_layout
+from eigenslide.pipelines.slides.tiff_layout import needs_openslide, read_layout
 from eigenslide.pipelines.slides.tiff_reader import TiffReader
 from eigenslide.store.errors import SlideError
 
@@ -75,7 +75,7 @@ def _open_without_openslide(file: RangeFile) -> Reader | None:
     try:
         if stream.peek(4)[:4] in _TIFF_SIGNATURES:
             with TiffFile(stream) as tiff:
-                return None if is_vendor_specific(tiff) else TiffReader(file, *read_layout(tiff))
+                return None if needs_openslide(tiff) else TiffReader(file, *read_layout(tiff))
         return ImageReader(decode_image(stream)) if suffix in IMAGE_SUFFIXES else None
     except Exception as error:  # a damaged header can trip a parser in any way
         raise SlideError(

@@ -120,7 +120,7 @@ def _evict(scratch: Path, keep_bytes: float) -> int:
 
 @cache
 def _scratch(folder: Path) -> Path:
-    """Slides are patient data: only their user may see the copies, and none outlasts its use."""
+    """Slides are patient data: only their user may see the copies, which go at a clean exit."""
     folder.chmod(0o700)
 
     @atexit.register

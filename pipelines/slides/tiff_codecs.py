@@ -58,9 +58,10 @@ def _decode_jpeg(
 
 
 def _decode_ycbcr_jpeg2000(data: memoryview, _index: int, halvings: int) -> Pixels:
-    pixels = imagecodecs.jpeg2k_decode(data)
+    stream = bytes(data)
+    pixels = imagecodecs.jpeg2k_decode(stream)
     # imagecodecs converts to RGB by itself if the chroma is subsampled, or a JP2 box says YCbCr.
-    bare_codestream, chroma_step = data[:2] == b"\xff\x4f", data[46]
+    bare_codestream, chroma_step = stream[:2] == b"\xff\x4f", stream[46]
     if bare_codestream and chroma_step == 1:
         pixels = cv2.cvtColor(pixels[..., [0, 2, 1]], cv2.COLOR_YCrCb2RGB)
     return halve(pixels, halvings)

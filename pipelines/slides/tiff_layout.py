@@ -32,10 +32,12 @@ class StoredLevel:
     decode: Decoder
 
 
-def is_vendor_specific(tiff: TiffFile) -> bool:
-    """Whether the tiles overlap, or lie in places that only the vendor's metadata gives."""
-    trestle = tiff.pages.first.software.startswith("MedScan")
-    return bool(tiff.is_ndpi or tiff.is_scn or tiff.is_bif or tiff.is_philips or trestle)
+def needs_openslide(tiff: TiffFile) -> bool:
+    """Whether only a vendor's metadata places the tiles, or only libtiff converts their colours."""
+    first = tiff.pages.first
+    trestle = first.software.startswith("MedScan")
+    vendor = tiff.is_ndpi or tiff.is_scn or tiff.is_bif or tiff.is_philips or trestle
+    return bool(vendor or (first.is_tiled and not tiff.is_ome and not _is_rgb([first])))
 
 
 def read_layout(tiff: TiffFile) -> tuple[list[StoredLevel], StatedScale]:
@@ -72,7 +74,10 @@ def _is_reduction(page: TiffPage, base: TiffPage) -> bool:
 
 def _stored_level(planes: list[TiffPage]) -> StoredLevel:
     page = planes[0]
-    _require_colour(page, channels=len(planes) * page.samplesperpixel)
+    if not _is_rgb(planes):
+        raise ValueError("its pixels are not 8-bit RGB")
+    if page.compression not in TIFF.DECOMPRESSORS:
+        raise ValueError(f"its compression, {page.compression!r}, is not supported")
     width, height = page.imagewidth, page.imagelength
     tile_width = page.tilewidth or width
     tile_height = page.tilelength or min(page.rowsperstrip, height)
@@ -86,17 +91,16 @@ def _stored_level(planes: list[TiffPage]) -> StoredLevel:
     return StoredLevel(width, height, tile_width, tile_height, spans, decoder_for(page))
 
 
-def _require_colour(page: TiffPage, *, channels: int) -> None:
+def _is_rgb(planes: list[TiffPage]) -> bool:
+    page = planes[0]
+    channels = len(planes) * page.samplesperpixel
     jpeg_ycbcr = page.photometric == PHOTOMETRIC.YCBCR and page.compression in (
         COMPRESSION.JPEG,
         COMPRESSION.APERIO_JP2000_YCBC,
     )
     rgb = page.photometric == PHOTOMETRIC.RGB and channels in (3, 4)
     unnamed = page.photometric == PHOTOMETRIC.MINISBLACK and channels == 3
-    if page.bitspersample != 8 or page.dtype != np.uint8 or not (rgb or jpeg_ycbcr or unnamed):
-        raise ValueError("its pixels are not 8-bit RGB")
-    if page.compression not in TIFF.DECOMPRESSORS:
-        raise ValueError(f"its compression, {page.compression!r}, is not supported")
+    return page.bitspersample == 8 and page.dtype == np.uint8 and (rgb or jpeg_ycbcr or unnamed)
 
 
 def _recut(

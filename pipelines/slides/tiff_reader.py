@@ -84,16 +84,18 @@ class TiffReader:
         tile_width, tile_height = stored.tile_width >> halvings, stored.tile_height >> halvings
         spans = stored.spans[:, *np.transpose(places)].swapaxes(0, 1)
         offsets, lengths = spans[..., 0], spans[..., 1]
-        absent = (lengths == 0).any(axis=1)
+        absent = lengths.min(axis=1) == 0
         # No codec doubles its input, so a longer span is a damaged entry that must not be fetched.
         most_bytes = 8 * stored.tile_width * stored.tile_height + (1 << 20)
         whole = (offsets > 0) & (offsets <= self._file.size - lengths)
         present = (whole & (lengths > 0) & (lengths <= most_bytes)).all(axis=1)
 
         blank = np.broadcast_to(np.uint8(WHITE), (tile_height, tile_width, 3))
-        fetched = self._file.read_spans(spans[present].reshape(-1, 2).tolist())
+        fetched = self._file.read_spans(
+            [(at, n) for at, n in spans[present].reshape(-1, 2).tolist()]
+        )
         for (row, column), is_absent, is_present in zip(places, absent, present, strict=True):
-            if is_absent:
+            if is_absent and not self._was_scanned(stored, row, column):
                 yield (row, column), blank
             if not is_present:
                 continue
@@ -109,3 +111,12 @@ class TiffReader:
             width = min(tile_width, (stored.width >> halvings) - column * tile_width)
             if tile.shape[0] >= height and tile.shape[1] >= width and tile.shape[2] == 3:
                 yield (row, column), tile
+
+    def _was_scanned(self, stored: StoredLevel, row: int, column: int) -> bool:
+        """Whether level 0 has data under an absent tile. Some Aperio files lose reduced tiles."""
+        base = self._stored[0]
+        down = stored.tile_height * base.height / stored.height / base.tile_height
+        across = stored.tile_width * base.width / stored.width / base.tile_width
+        rows = slice(round(row * down), round((row + 1) * down))
+        columns = slice(round(column * across), round((column + 1) * across))
+        return stored is not base and bool(base.spans[0, rows, columns, 1].any())

@@ -78,9 +78,10 @@ def _classify(pixels: Pixels) -> Masks:
     darkest, _ = _extremes(pixels)
     chroma = value - darkest
     coloured = chroma >= 6 + (WHITE - value) // 8
-    # Tissue has grain at this scale, and ink on glass has none.
-    grain = cv2.absdiff(darkest, cv2.medianBlur(darkest, 3))
-    smooth = cv2.blur(grain, (5, 5)) <= 1
+    # Ink on glass lacks the grain of tissue, and even where it is streaky it has a single hue.
+    smooth = cv2.blur(cv2.absdiff(darkest, cv2.medianBlur(darkest, 3)), (5, 5)) <= 1
+    hue_from_green = np.where(hue < 60, hue + 120, hue - 60)
+    one_hue = cv2.morphologyEx(hue_from_green, cv2.MORPH_GRADIENT, np.ones((5, 5), np.uint8)) <= 3
 
     def hues(start_degrees: int, stop_degrees: int) -> Mask:
         return np.asarray((hue >= start_degrees // 2) & (hue < stop_degrees // 2))
@@ -88,16 +89,17 @@ def _classify(pixels: Pixels) -> Masks:
     def over(share: float) -> Mask:
         return np.asarray(saturation > round(share * 255))
 
-    # Between 250° and 346° lie haematoxylin, eosin and their mixtures. Blue may also be a
-    # counterstain, red may be blood and brown may be DAB, if they have grain and are not too pure.
-    blue, green = hues(196, 250), hues(46, 196)
-    red, brown = hues(346, 360) | hues(0, 12), hues(12, 46)
+    # From 250° to 350° lie haematoxylin, eosin and their mixtures. Blue may be a counterstain, red
+    # may be blood and brown may be DAB, so those are ink only when pure or even.
+    green, blue, violet = hues(46, 196), hues(196, 250), hues(250, 296)
+    red, brown = hues(350, 360) | hues(0, 12), hues(12, 46)
     ink = coloured & (
-        over(0.88)
-        | (green & over(0.12))
-        | (blue & (over(0.55) | (smooth & over(0.15))))
-        | (red & (over(0.68) | (smooth & over(0.3))))
-        | (brown & (over(0.75) | (smooth & over(0.25))))
+        (green & over(0.12))
+        | (blue & (over(0.45) | (one_hue & over(0.3)) | (smooth & over(0.15))))
+        | (violet & (over(0.88) | (one_hue & over(0.76))))
+        | (red & (over(0.6) | ((one_hue | smooth) & over(0.3))))
+        | (brown & (over(0.75) | ((smooth | (value > 220)) & over(0.35))))
+        | (hues(296, 350) & over(0.8) & (smooth | hues(342, 350)))
     )
     ink |= (value < 50) | ((value < 120) & ~over(0.33))
 
