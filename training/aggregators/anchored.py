@@ -62,10 +62,11 @@ class Anchored(EigenvectorAggregator[AnchoredSettings]):
         embedding = self.network.get_submodule("embedding")
         classifier = self.network.get_submodule("classifier")
         contrast = self.task.contrast(class_index).to(self.device)
-        scores = []
+        scores = np.empty(len(features))
         widest = max(self.width, self.settings.heads * self.settings.hidden)
         for rows in blocks(len(features), values_each=widest):
             projected = (self.tensor(features[rows]) - mean) @ vectors.T @ vectors + mean
             values = embedding(self.standardise(projected)).relu_()
-            scores.append(classifier(values.repeat(1, self.settings.heads)) @ contrast)
-        return torch.cat(scores).cpu().numpy()
+            logits = classifier(values.repeat(1, self.settings.heads)) @ contrast
+            scores[rows] = logits.cpu().numpy()
+        return scores

@@ -2,14 +2,28 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import Literal
 
 import torch
 
+Precision = Literal["auto", "fp32"]
 
+# With fewer rows, casting the weights costs about what the faster products save.
+_FEWEST_BF16_ROWS = 32
+
+
+def step_dtype(precision: Precision, device: torch.device, n_rows: int) -> torch.dtype:
+    """The type in which to train on `n_rows` rows."""
+    mixed = precision == "auto" and n_rows >= _FEWEST_BF16_ROWS and has_native_bf16(device)
+    return torch.bfloat16 if mixed else torch.float32
+
+
+@cache
 def has_native_bf16(device: torch.device) -> bool:
     """Whether bf16 products run in hardware. Emulated, they are slower than fp32."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 

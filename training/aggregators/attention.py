@@ -1,11 +1,9 @@
 """Gated attention pooling (Ilse, Tomczak and Welling, 2018), exact over any number of blocks."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor, nn
 
-from eigenslide.training.aggregators.network import Blocks, Network, each
+from eigenslide.training.aggregators.network import Blocks, Network, each, joined
 
 Attended = Blocks[tuple[Tensor, Tensor]]
 """For each block, attention logits (rows, heads) and the values they weigh (rows, hidden)."""
@@ -16,17 +14,19 @@ def pool(attended: Attended) -> Tensor:
     if len(attended) == 1:
         ((logits, values),) = attended
         return logits.T.softmax(1, dtype=torch.float32) @ values
-    pieces = [(logits.logsumexp(0), pool([(logits, values)])) for logits, values in attended]
-    masses, means = map(torch.stack, zip(*pieces, strict=True))
-    return (masses.softmax(0)[..., None] * means).sum(0)
+    pieces = joined(
+        torch.column_stack([logits.logsumexp(0), pool([(logits, values)])])[None]
+        for logits, values in attended
+    )
+    masses, means = pieces.tensor_split([1], dim=2)
+    return (masses.softmax(0) * means).sum(0)
 
 
-def shares(attended: Attended, slopes: Tensor, offset: Tensor) -> Iterator[Tensor]:
+def shares(attended: Attended, slopes: Tensor, offset: Tensor) -> Tensor:
     """Split `(pool(attended) * slopes).sum() + offset` into a number a row, with that mean."""
-    pieces = [(logits, values @ slopes.T + offset / len(slopes)) for logits, values in attended]
-    logits, votes = map(torch.cat, zip(*pieces, strict=True))
-    split = len(logits) * (logits.softmax(0) * votes).sum(1)
-    return iter(split.split([len(block) for block, _ in pieces]))
+    rows = joined(torch.hstack([logits, values @ slopes.T]) for logits, values in attended)
+    logits, votes = rows.chunk(2, dim=1)
+    return (logits.softmax(0) * (votes + offset / len(slopes))).sum(1) * len(logits)
 
 
 class GatedAttention(Network):
@@ -55,9 +55,9 @@ class GatedAttention(Network):
     def forward(self, bag: Blocks[Tensor]) -> Tensor:
         return self.classify(each(self.attend, bag))
 
-    def evidence(self, bag: Blocks[Tensor], contrast: Tensor) -> Iterator[Tensor]:
+    def evidence(self, bag: Blocks[Tensor], contrast: Tensor) -> Tensor:
         return self.split(each(self.attend, bag), contrast)
 
-    def split(self, attended: Attended, contrast: Tensor) -> Iterator[Tensor]:
+    def split(self, attended: Attended, contrast: Tensor) -> Tensor:
         slopes = (contrast @ self.classifier.weight).view(self.attention.out_features, -1)
         return shares(attended, slopes, contrast @ self.classifier.bias)

@@ -4,7 +4,6 @@ There is one score for each output, one network where the paper averages ten, an
 A bag with too few tiles repeats its innermost score.
 """
 
-from collections.abc import Iterator
 from dataclasses import KW_ONLY
 from typing import ClassVar
 
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 
 from eigenslide.store.settings import settings
 from eigenslide.training.aggregators.loop import Rate, Units
-from eigenslide.training.aggregators.network import Blocks, Network
+from eigenslide.training.aggregators.network import Blocks, Network, joined
 from eigenslide.training.aggregators.tiles import TileAggregator, TileSettings
 
 
@@ -43,21 +42,19 @@ class _MinMax(Network):
         )
 
     def forward(self, bag: Blocks[Tensor]) -> Tensor:
-        scores = torch.cat([self.scorer(tiles) for tiles in bag])
+        scores = joined(map(self.scorer, bag))
         outputs: Tensor = self.classifier(self._extremes(scores))
         return outputs
 
-    def evidence(self, bag: Blocks[Tensor], contrast: Tensor) -> Iterator[Tensor]:
+    def evidence(self, bag: Blocks[Tensor], contrast: Tensor) -> Tensor:
         """A score's distance from the median, times the classifier's slope at that end."""
-        blocks = [self.scorer(tiles) for tiles in bag]
-        scores = torch.cat(blocks)
+        scores = joined(map(self.scorer, bag))
         extremes = self._extremes(scores).requires_grad_()
         with torch.enable_grad():
             (slopes,) = torch.autograd.grad(self.classifier(extremes) @ contrast, extremes)
         high, low = slopes.sum(1)
         median = scores.median(0).values
-        for block in blocks:
-            yield ((block - median) * torch.where(block > median, high, low)).sum(1)
+        return ((scores - median) * torch.where(scores > median, high, low)).sum(1)
 
     def _extremes(self, scores: Tensor) -> Tensor:
         count = min(self.extreme_tiles, len(scores))

@@ -4,7 +4,6 @@ Two classes share one attention branch (CLAM-SB); more get a branch each (CLAM-M
 balanced by weight, not by sampling.
 """
 
-from collections.abc import Iterator
 from dataclasses import KW_ONLY
 from typing import ClassVar
 
@@ -50,9 +49,10 @@ class _ClusteringAttention(GatedAttention):
         return values
 
     def classify(self, attended: Attended) -> Tensor:
-        return (pool(attended) * self.classifier.weight).sum(1) + self.classifier.bias
+        outputs: Tensor = (pool(attended) * self.classifier.weight).sum(1) + self.classifier.bias
+        return outputs
 
-    def split(self, attended: Attended, contrast: Tensor) -> Iterator[Tensor]:
+    def split(self, attended: Attended, contrast: Tensor) -> Tensor:
         slopes = contrast[:, None] * self.classifier.weight
         return shares(attended, slopes, contrast @ self.classifier.bias)
 

@@ -3,17 +3,15 @@
 This is the aggregator alone, at one magnification. The two streams' logits are averaged.
 """
 
-from collections.abc import Iterator
 from dataclasses import KW_ONLY
 from typing import ClassVar
 
-import torch
 from torch import Tensor, nn
 
 from eigenslide.store.settings import settings
 from eigenslide.training.aggregators.attention import Attended, pool, shares
 from eigenslide.training.aggregators.loop import Units
-from eigenslide.training.aggregators.network import Blocks, Network, each
+from eigenslide.training.aggregators.network import Blocks, Network, each, joined
 from eigenslide.training.aggregators.tiles import TileAggregator, TileSettings
 
 
@@ -37,17 +35,15 @@ class _DualStream(Network):
         outputs: Tensor = (highest + self.bag_classifier(pool(attended).flatten())) / 2
         return outputs
 
-    def evidence(self, bag: Blocks[Tensor], contrast: Tensor) -> Iterator[Tensor]:
+    def evidence(self, bag: Blocks[Tensor], contrast: Tensor) -> Tensor:
         _, attended = self._streams(bag)
         slopes = (contrast @ self.bag_classifier.weight).view(len(contrast), -1)
         pooled = shares(attended, slopes, contrast @ self.bag_classifier.bias)
-        for tiles, share in zip(bag, pooled, strict=True):
-            yield (self.tile_classifier(tiles) @ contrast + share) / 2
+        return (joined(map(self.tile_classifier, bag)) @ contrast + pooled) / 2
 
     def _streams(self, bag: Blocks[Tensor]) -> tuple[Tensor, Attended]:
-        scores, candidates = map(torch.stack, zip(*map(self._critical, bag), strict=True))
-        highest, block = scores.max(0)
-        queries = self.query(candidates[block, range(len(block))])
+        highest, critical = self._critical(joined(self._critical(tiles)[1] for tiles in bag))
+        queries = self.query(critical)
         queries = queries / queries.shape[1] ** 0.5
         return highest, each(lambda tiles: (self.query(tiles) @ queries.T, self.value(tiles)), bag)
 

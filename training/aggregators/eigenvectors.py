@@ -8,6 +8,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from eigenslide.store.settings import settings
+from eigenslide.training.aggregators.arithmetic import step_dtype
 from eigenslide.training.aggregators.attention import GatedAttention
 from eigenslide.training.aggregators.bags import Array
 from eigenslide.training.aggregators.loop import Fraction, Rate, TrainingSettings, Units
@@ -54,4 +55,4 @@ class EigenvectorAggregator(NeuralAggregator[S]):
 
     def training_rows(self, summary: Array, rng: np.random.Generator) -> Tensor:
         (rows,) = self.all_rows(summary)
-        return rows
+        return rows.to(step_dtype(self.settings.precision, self.device, len(rows)))

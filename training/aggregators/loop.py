@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY
-from typing import Annotated, Literal
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from eigenslide.store.settings import settings
-from eigenslide.training.aggregators.arithmetic import denormals_flushed, has_native_bf16
+from eigenslide.training.aggregators.arithmetic import Precision, denormals_flushed
 from eigenslide.training.aggregators.bags import Array
 from eigenslide.training.aggregators.base import Bags, Labels
 from eigenslide.training.aggregators.network import Network
@@ -20,9 +20,6 @@ from eigenslide.training.aggregators.objective import CrossEntropy
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Rate = Annotated[float, Field(gt=0, le=1)]
 Units = Annotated[int, Field(ge=1, le=8192)]
-
-# With fewer rows, casting the weights takes longer than the products that it would speed up.
-_FEWEST_BF16_ROWS = 32
 
 
 @settings
@@ -34,7 +31,7 @@ class TrainingSettings:
     """The L2 penalty, added to the gradient."""
     smoothing: Fraction = 0.0
     """Label smoothing, α."""
-    precision: Literal["auto", "fp32"] = "auto"
+    precision: Precision = "auto"
     """`auto` trains in bf16 where the hardware has it. Prediction is always fp32."""
 
 
@@ -49,18 +46,21 @@ def train(
     betas: tuple[float, float],
     rng: np.random.Generator,
 ) -> None:
-    """Fit `network` in place. A patient with several summaries shows the next one each epoch."""
+    """Fit `network` in place. A patient with several summaries shows the next one each epoch.
+
+    A step runs in mixed precision when its rows are bf16.
+    """
     optimiser = _Adam(list(network.parameters()), settings, betas)
-    device = optimiser.parameters[0].device
-    bf16 = settings.precision == "auto" and has_native_bf16(device)
+    # Without a start of its own for each patient, an epoch could be all small sub-bags.
+    starts = rng.integers(1 << 30, size=len(bags)).tolist()
     network.train()
     with torch.enable_grad(), denormals_flushed():
         for epoch in range(settings.epochs):
             for patient in rng.permutation(len(bags)).tolist():
                 summaries = bags[patient]
-                rows = rows_of(summaries[epoch % len(summaries)])
-                mixed = bf16 and len(rows) >= _FEWEST_BF16_ROWS
-                with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
+                rows = rows_of(summaries[(starts[patient] + epoch) % len(summaries)])
+                mixed = rows.dtype == torch.bfloat16
+                with torch.autocast(rows.device.type, torch.bfloat16, enabled=mixed):
                     loss = network.loss([rows], int(labels[patient]), criterion)
                 optimiser.step(loss)
     network.eval()
@@ -72,7 +72,7 @@ class _Adam:
     def __init__(
         self, parameters: list[Tensor], settings: TrainingSettings, betas: tuple[float, float]
     ) -> None:
-        self.parameters = parameters
+        self._parameters = parameters
         self._settings = settings
         self._betas = betas
         self._means = [torch.zeros_like(parameter) for parameter in parameters]
@@ -81,10 +81,10 @@ class _Adam:
 
     def step(self, loss: Tensor) -> None:
         # The fused kernel reads memory in order, whatever a gradient's strides.
-        gradients = [g.contiguous() for g in torch.autograd.grad(loss, self.parameters)]
+        gradients = [g.contiguous() for g in torch.autograd.grad(loss, self._parameters)]
         with torch.no_grad():
             adam(
-                self.parameters,
+                self._parameters,
                 gradients,
                 self._means,
                 self._squares,

@@ -3,8 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import reduce
 from typing import Generic, Protocol, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from eigenslide.training.aggregators.objective import CrossEntropy
@@ -24,6 +26,15 @@ class Blocks(Protocol[T_co]):
 def each(step: Callable[[T], U], blocks: Blocks[T]) -> Blocks[U]:
     """Apply `step` to every block. A lone result is kept; several are recomputed on each walk."""
     return [step(block) for block in blocks] if len(blocks) == 1 else _Lazy(step, blocks)
+
+
+def joined(pieces: Iterable[Tensor]) -> Tensor:
+    """Concatenate each block's small result as it comes.
+
+    Kept in a list, the results would splinter the memory that each block frees, and the process
+    would grow by a block at every step.
+    """
+    return reduce(lambda whole, piece: torch.cat([whole, piece]), pieces)
 
 
 @dataclass(frozen=True)
@@ -46,8 +57,8 @@ class Network(nn.Module, ABC):
         """The outputs, (n_outputs,)."""
 
     @abstractmethod
-    def evidence(self, bag: Blocks[Tensor], contrast: Tensor) -> Iterable[Tensor]:
-        """Block by block, how far each row raises `outputs @ contrast`."""
+    def evidence(self, bag: Blocks[Tensor], contrast: Tensor) -> Tensor:
+        """How far each row raises `outputs @ contrast`, (rows,)."""
 
     def loss(self, bag: Blocks[Tensor], label: int, criterion: CrossEntropy) -> Tensor:
         return criterion(self.forward(bag), label)

@@ -98,4 +98,4 @@ class NeuralAggregator(Aggregator[S]):
         """The network's evidence for each row of `bag`."""
         contrast = self.task.contrast(class_index).to(self.device)
         with torch.no_grad():
-            return torch.cat(list(self.network.evidence(bag, contrast))).cpu().numpy()
+            return self.network.evidence(bag, contrast).cpu().numpy()

@@ -19,13 +19,13 @@ from eigenslide.training.aggregators.weighting import as_table, class_weights
 @settings
 class PoolingSettings:
     _: KW_ONLY
-    C: PositiveFloat = 0.01
-    """Inverse strength of the L2 penalty, as in scikit-learn."""
+    C: PositiveFloat = 10.0
+    """Inverse strength of the L2 penalty. It is divided by the width, to suit every encoder."""
 
 
 class _Pooling(Aggregator[PoolingSettings]):
     Settings = PoolingSettings
-    grid: ClassVar = {"C": (0.001, 0.01, 0.1, 1.0)}
+    grid: ClassVar = {"C": (1.0, 10.0, 100.0)}
 
     @property
     def complexity(self) -> tuple[float, ...]:
@@ -36,14 +36,14 @@ class _Pooling(Aggregator[PoolingSettings]):
         from sklearn.preprocessing import StandardScaler
 
         rows, targets, weights = as_table(bags, labels, class_weights(labels, self.n_classes))
-        centre, scale = np.empty(self.width), np.empty(self.width)
+        centre, variance = np.empty(self.width), np.empty(self.width)
         for columns in blocks(self.width, values_each=len(rows)):
             moments = StandardScaler().fit(rows[:, columns], sample_weight=weights)
-            centre[columns], scale[columns] = moments.mean_, moments.var_
-        scale = usable_scale(centre, scale)
+            centre[columns], variance[columns] = moments.mean_, moments.var_
+        scale = usable_scale(centre, variance)
         rows -= centre
         rows /= scale
-        model = LogisticRegression(C=self.settings.C, max_iter=1000)
+        model = LogisticRegression(C=self.settings.C / self.width, max_iter=1000)
         model.fit(rows, targets, sample_weight=weights)
         slopes = model.coef_ / scale
         intercepts = model.intercept_ - slopes @ centre

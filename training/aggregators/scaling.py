@@ -35,6 +35,5 @@ def usable_scale(centre: Array, variance: Array) -> Array:
     if not varies.any():
         return np.ones_like(deviation)
     typical = np.median(deviation[varies])
-    return np.where(
-        varies, np.maximum(deviation, typical / 100), np.maximum(typical, np.abs(centre))
-    )
+    floor = np.where(varies, typical / 100, np.maximum(typical, np.abs(centre)))
+    return np.asarray(np.maximum(deviation, floor))

@@ -9,6 +9,7 @@ from pydantic import Field
 from torch import Tensor
 
 from eigenslide.store.settings import settings
+from eigenslide.training.aggregators.arithmetic import step_dtype
 from eigenslide.training.aggregators.bags import Array, canonical_order
 from eigenslide.training.aggregators.base import Bags
 from eigenslide.training.aggregators.loop import TrainingSettings, Units
@@ -20,6 +21,7 @@ from eigenslide.training.aggregators.summaries import Tiles
 TileCount = Annotated[int, Field(ge=1, le=1_000_000)]
 
 _TILES_TO_STANDARDISE_BY = 256
+_CACHED_VALUES = 1 << 17
 
 
 @settings
@@ -50,14 +52,16 @@ class TileAggregator(NeuralAggregator[S]):
     def scaling(self, bags: Bags, rng: np.random.Generator) -> tuple[Array, Array]:
         def moments(tiles: Array) -> tuple[Array, Array]:
             sample = self._gather(tiles, self._sample(tiles, _TILES_TO_STANDARDISE_BY, rng))
-            variance, mean = torch.var_mean(sample, dim=0, correction=0)
+            mean = sample.mean(0)
+            variance = (sample - mean).square().mean(0)
             return mean.cpu().numpy(), variance.cpu().numpy()
 
         return tile_scaling(bags, moments, rng)
 
     def training_rows(self, summary: Array, rng: np.random.Generator) -> Tensor:
         chosen = self._sample(summary, self.settings.tiles_per_step, rng)
-        return self.standardise(self._gather(summary, chosen))
+        dtype = step_dtype(self.settings.precision, self.device, len(chosen))
+        return self._standardised(summary, chosen, dtype)
 
     def all_rows(self, summary: Array) -> Blocks[Tensor]:
         return self._blocks(summary, self._deal(summary))
@@ -81,7 +85,16 @@ class TileAggregator(NeuralAggregator[S]):
         return [order[first::count] for first in range(count)]
 
     def _blocks(self, tiles: Array, dealt: list[Array]) -> Blocks[Tensor]:
-        return each(lambda indices: self.standardise(self._gather(tiles, indices)), dealt)
+        return each(lambda indices: self._standardised(tiles, indices, torch.float32), dealt)
+
+    def _standardised(self, tiles: Array, indices: Array, dtype: torch.dtype) -> Tensor:
+        rows = torch.empty((len(indices), self.width), dtype=dtype, device=self.device)
+        # A run stays in the processor's cache through all five passes over it.
+        run = max(1, _CACHED_VALUES // self.width) if rows.is_cpu else len(indices)
+        for start in range(0, len(indices), run):
+            part = slice(start, start + run)
+            rows[part] = self.standardise(self._gather(tiles, indices[part]))
+        return rows
 
     def _gather(self, tiles: Array, indices: Array) -> Tensor:
         return torch.from_numpy(tiles[indices]).to(self.device).float()

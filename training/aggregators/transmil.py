@@ -6,7 +6,6 @@ property of the bag. Attention is exact within a block, where the paper approxim
 whole bag, and the outputs of a large bag's blocks are averaged.
 """
 
-from collections.abc import Iterator
 from dataclasses import KW_ONLY
 from math import isqrt
 from typing import Annotated, ClassVar
@@ -19,7 +18,7 @@ from torch import Tensor, nn
 from eigenslide.store.settings import settings
 from eigenslide.training.aggregators.bags import Array, project
 from eigenslide.training.aggregators.loop import Rate, Units
-from eigenslide.training.aggregators.network import Blocks, Network
+from eigenslide.training.aggregators.network import Blocks, Network, joined
 from eigenslide.training.aggregators.tiles import TileAggregator, TileCount, TileSettings
 
 _HEADS = 8
@@ -69,21 +68,22 @@ class _Transformer(Network):
         self.classifier = nn.Linear(hidden, n_outputs)
 
     def forward(self, bag: Blocks[Tensor]) -> Tensor:
-        tokens = torch.stack([self._encode(tiles, tiles.new_ones(len(tiles))) for tiles in bag])
+        tokens = joined(self._encode(tiles, tiles.new_ones(len(tiles))) for tiles in bag)
         outputs: Tensor = self.classifier(self.norm(tokens)).mean(0)
         return outputs
 
-    def evidence(self, bag: Blocks[Tensor], contrast: Tensor) -> Iterator[Tensor]:
+    def evidence(self, bag: Blocks[Tensor], contrast: Tensor) -> Tensor:
         """How the output moves as what a tile passes on, in both attention layers, is turned up."""
         direction = contrast @ self.classifier.weight * self.norm.weight
-        for tiles in bag:
-            gains = tiles.new_ones(len(tiles), requires_grad=True)
-            with torch.enable_grad():
-                token = self._encode(tiles, gains)
-                # With its scale left free, the norm would cancel the very tiles that dominate.
-                output = (token - token.mean()) @ direction / token.detach().std(correction=0)
-                (slopes,) = torch.autograd.grad(output, gains)
-            yield slopes * len(tiles)
+        return joined(self._slopes(tiles, direction) * len(tiles) for tiles in bag)
+
+    def _slopes(self, tiles: Tensor, direction: Tensor) -> Tensor:
+        gains = tiles.new_ones(len(tiles), requires_grad=True)
+        with torch.enable_grad():
+            (token,) = self._encode(tiles, gains)
+            # With its scale left free, the norm would cancel the very tiles that dominate.
+            output = (token - token.mean()) @ direction / token.detach().std(correction=0)
+            return torch.autograd.grad(output, gains)[0]
 
     def _encode(self, tiles: Tensor, gains: Tensor) -> Tensor:
         side = isqrt(len(tiles) - 1) + 1
@@ -95,7 +95,7 @@ class _Transformer(Network):
         grid = rest.view(1, side, side, -1).permute(0, 3, 1, 2)
         grid = sum((convolve(grid) for convolve in self.position), grid)
         tokens = torch.cat([token, grid[0].flatten(1).T])
-        encoded: Tensor = self.second(tokens, gains, updated=1)[0]
+        encoded: Tensor = self.second(tokens, gains, updated=1)
         return encoded
 
 

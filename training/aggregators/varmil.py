@@ -4,7 +4,6 @@ The attention is gated. The variance has no N / (N − 1) correction, which is u
 tile and would tell the classifier the bag's size.
 """
 
-from collections.abc import Iterator
 from typing import ClassVar
 
 import torch
@@ -24,7 +23,7 @@ class _VarianceAttention(GatedAttention):
     def classify(self, attended: Attended) -> Tensor:
         return super().classify(_with_deviations(attended))
 
-    def split(self, attended: Attended, contrast: Tensor) -> Iterator[Tensor]:
+    def split(self, attended: Attended, contrast: Tensor) -> Tensor:
         return super().split(_with_deviations(attended), contrast)
 
 

@@ -1,5 +1,7 @@
 """How much each patient, and each of a patient's summaries, counts in a fit."""
 
+from itertools import chain
+
 import numpy as np
 
 from eigenslide.store.errors import InputError
@@ -20,7 +22,8 @@ def class_weights(labels: Labels, n_classes: int) -> Array:
 
 def as_table(bags: Bags, labels: Labels, weights: Array) -> tuple[Array, Array, Array]:
     """Stack one-vector summaries: rows, their labels, and their shares of the class's weight."""
-    patients = [np.array(list(summaries), np.float32) for summaries in bags]
-    counts = np.array([len(rows) for rows in patients])
+    counts = np.array([len(summaries) for summaries in bags])
+    row_type = np.dtype((np.float32, len(bags[0][0])))
+    rows = np.fromiter(chain.from_iterable(bags), row_type, count=counts.sum())
     shares = weights[np.asarray(labels)] / counts
-    return np.concatenate(patients), np.repeat(labels, counts), np.repeat(shares, counts)
+    return rows, np.repeat(labels, counts), np.repeat(shares, counts)
