@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn import metrics as sk
+
+from eigenslide.training.evaluation.metrics import Calls, Patients, measure
+from eigenslide.training.evaluation.ranking import auroc
+from eigenslide.training.evaluation.scores import with_intervals
+
+
+def patients_of(labels):
+    labels = np.array(labels)
+    return Patients(labels, 0 * labels, 0 * labels)
+
+
+def calls_of(positive, threshold=0.5):
+    positive = np.array(positive)[:, None]
+    return Calls(np.stack([1 - positive, positive], axis=-1), (positive >= threshold).astype(int))
+
+
+@given(st.integers(0, 10_000))
+def test_weighted_metrics_equal_scikit_learns_on_the_repeated_patients(seed):
+    rng = np.random.default_rng(seed)
+    labels, scores = np.arange(30) % 2, rng.integers(0, 6, 30) / 5
+    scores[:2], weights = (0, 1), np.append([1, 1], rng.integers(0, 4, 28))
+    ours = measure(calls_of(scores), patients_of(labels), weights[None].astype(float))
+    y, p = labels.repeat(weights), scores.repeat(weights)
+    expected = {
+        "auroc": sk.roc_auc_score(y, p),
+        "auprc": sk.average_precision_score(y, p),
+        "f1": sk.f1_score(y, p >= 0.5),
+        "kappa": sk.cohen_kappa_score(y, p >= 0.5),
+        "accuracy": sk.accuracy_score(y, p >= 0.5),
+        "balanced_accuracy": sk.balanced_accuracy_score(y, p >= 0.5),
+        "sensitivity": sk.recall_score(y, p >= 0.5),
+        "specificity": sk.recall_score(y, p >= 0.5, pos_label=0),
+        "npv": sk.precision_score(y, p >= 0.5, pos_label=0),
+    }
+    assert {name: values[0] for name, values in ours.items()} == pytest.approx(expected)
+
+
+def test_more_classes_are_averaged_one_against_the_rest():
+    labels, p = np.arange(60) % 3, np.random.default_rng(0).dirichlet([1, 1, 1], 60)
+    ours = measure(Calls(p[:, None], p.argmax(1)[:, None]), patients_of(labels), np.ones((1, 60)))
+    assert ours["auroc"][0] == pytest.approx(sk.roc_auc_score(labels, p, multi_class="ovr"))
+    assert ours["f1"][0] == pytest.approx(sk.f1_score(labels, p.argmax(1), average="macro"))
+    assert ours["kappa"][0] == pytest.approx(sk.cohen_kappa_score(labels, p.argmax(1)))
+
+
+def test_an_offset_between_fold_models_leaves_the_auroc_alone():
+    positive, folds = np.arange(20) % 2 == 1, np.arange(20) // 10
+    scores = (positive + 5.0 * folds)[:, None]
+    assert auroc(scores, positive, np.ones((1, 20)), folds) == [1]
+
+
+def test_draws_are_judged_one_by_one_and_never_averaged():
+    positive, scores = np.arange(40) % 2 == 1, np.random.default_rng(0).normal(size=(40, 4))
+    each = [sk.roc_auc_score(positive, column) for column in scores.T]
+    assert auroc(scores, positive, np.ones((1, 40)), np.zeros(40, int)) == pytest.approx(
+        np.mean(each)
+    )
+
+
+@pytest.mark.parametrize(("label", "kept"), [(0, "specificity"), (1, "sensitivity")])
+def test_an_undefined_metric_is_none(label, kept):
+    found = with_intervals(calls_of([0.2, 0.7]), patients_of([label] * 2), bootstraps=50, seed=0)
+    assert (found.auroc, found.auprc, found.kappa, found.balanced_accuracy) == (None,) * 4
+    assert getattr(found, kept) == 0.5
+    assert "auroc" not in found.intervals

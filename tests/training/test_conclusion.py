@@ -1,0 +1,154 @@
+"""Whether the reported numbers hold, on synthetic cohorts whose truth is known."""
+
+import numpy as np
+import pytest
+from sklearn.metrics import f1_score, roc_auc_score
+from tuning_cohorts import WIDTH, search_here, shifted_bags, write_cohort
+
+from eigenslide.store.errors import InputError
+from eigenslide.store.recipe import Recipe
+
+LABELS = np.arange(100) % 2
+TELLING_SIZES = np.random.default_rng(0).integers(3, 9, 100) + 40 * LABELS
+SPLIT = ["train"] * 60 + ["test"] * 40
+ODD = "odd_aggregators:Odd"
+# Max pooling rises with bag size, so it finds the shortcut wherever there is one.
+TEMPTED = {"aggregator": ("mean", "max"), "set": {"C": 10}}
+
+
+def covers_chance(scores):
+    low, high = scores.intervals["auroc"]
+    return low < 0.5 < high
+
+
+def auroc_on_new_patients(model, *, shift):
+    labels = np.arange(200) % 2
+    bags = shifted_bags(labels, 30, shift=shift, seed=99)
+    return roc_auc_score(labels, [model.score(bag).probability for bag in bags])
+
+
+def test_a_bag_size_that_encodes_the_label_is_reported_as_chance(tmp_path):
+    bags = shifted_bags(LABELS, TELLING_SIZES, shift=0)
+    cohort = write_cohort(tmp_path, bags, LABELS, split=SPLIT)
+    _, found, _ = search_here(cohort, **TEMPTED, split_column="split")
+    assert covers_chance(found.cv)
+    assert covers_chance(found.test)
+    assert found.cv.shortcuts.bag_size == found.test.shortcuts.bag_size == 1
+    assert found.cv.bag_sizes_matched
+    _, fooled, _ = search_here(cohort, **TEMPTED, bag_size="keep")
+    assert fooled.cv.auroc > 0.95
+
+
+def test_a_weak_signal_is_found_behind_a_telling_bag_size(tmp_path):
+    cohort = write_cohort(tmp_path, shifted_bags(LABELS, TELLING_SIZES, shift=0.35), LABELS)
+    model, _, _ = search_here(cohort, **TEMPTED)
+    assert auroc_on_new_patients(model, shift=0.35) > 0.82
+
+
+def test_telling_sizes_in_the_test_split_alone_cannot_lift_its_score(tmp_path):
+    sizes = np.where(np.arange(100) < 60, 5, TELLING_SIZES)
+    bags = shifted_bags(LABELS, sizes, shift=0)
+    bags[:60] = [bag + label for bag, label in zip(bags[:60], LABELS, strict=False)]
+    cohort = write_cohort(tmp_path, bags, LABELS, split=SPLIT)
+    _, found, _ = search_here(cohort, aggregator="max", set={"C": 1}, split_column="split")
+    assert not found.cv.bag_sizes_matched
+    assert found.test.all_tiles.auroc > 0.95
+    assert covers_chance(found.test)
+
+
+@pytest.mark.parametrize("search", ["grid", "optuna"])
+def test_fifty_trials_on_noise_report_chance(tmp_path, search):
+    cohort = write_cohort(tmp_path, shifted_bags(LABELS, 4, shift=0, seed=1), LABELS)
+    _, found, _ = search_here(cohort, aggregator=ODD, set={"twist": list(range(50))}, search=search)
+    assert len(found.leaderboard) == 50
+    assert covers_chance(found.cv)
+    assert found.cv.auroc < found.leaderboard[0].selection_auroc - 0.03
+    assert found.cv.patients == (60 if search == "optuna" else 100)
+    assert all((t.selection_auroc is None) == (len(t.fold_aurocs) < 5) for t in found.leaderboard)
+
+
+def test_test_patients_change_nothing_but_the_test_scores(tmp_path):
+    outcomes = []
+    for name, flipped in (("a", False), ("b", True)):
+        labels = np.where(flipped & (np.arange(100) >= 60), 1 - LABELS, LABELS)
+        sizes = np.where(flipped & (np.arange(100) >= 60), TELLING_SIZES, 5)
+        bags = shifted_bags(LABELS, sizes, shift=0.8)
+        cohort = write_cohort(
+            tmp_path / name, bags, labels, split=SPLIT, side=["left", "right", ""] * 33 + [""]
+        )
+        outcomes.append(search_here(cohort, split_column="split", side_column="side"))
+    (first, before, _), (second, after, _) = outcomes
+    assert first.spec == second.spec
+    assert (before.winner, before.cv) == (after.winner, after.cv)
+    assert before.test.without_prior.auroc > 0.7 > 0.3 > after.test.without_prior.auroc
+
+
+def test_broken_trials_do_not_rank_and_ties_go_to_the_first(tmp_path):
+    cohort = write_cohort(tmp_path, shifted_bags(LABELS, 4, shift=1), LABELS)
+    _, found, _ = search_here(cohort, aggregator=ODD, set={"mode": "nan,raise,fine,same"})
+    assert found.winner.settings["mode"] == "fine"
+    assert [trial.state for trial in found.leaderboard] == ["complete"] * 2 + ["failed"] * 2
+    with pytest.raises(InputError, match="ZeroDivisionError: on request"):
+        search_here(cohort, aggregator=ODD, set={"mode": "raise"})
+
+
+def test_a_fixed_threshold_meets_the_aggregators_own_score_times_the_prior(tmp_path):
+    rng = np.random.default_rng(0)
+    bags = [rng.beta(2 + label, 3, (4, 1)) for label in LABELS]
+    left = rng.random(100) < 0.5
+    cohort = write_cohort(
+        tmp_path,
+        bags,
+        LABELS,
+        recipe=Recipe(width=1, imported={}, holds="probabilities"),
+        split=["train"] * 40 + ["val"] * 20 + ["test"] * 40,
+        side=np.where(left, "Sigmoid colon", "caecum"),
+    )
+    options = {"split_column": "split", "side_column": "side", "threshold": 0.5, "beta": 1}
+    model, found, _ = search_here(cohort, aggregator="averaging", **options)
+    expected = (np.mean(bags, axis=(1, 2)) * np.where(left, 0.1, 1))[60:]
+    assert found.test.auroc == pytest.approx(roc_auc_score(LABELS[60:], expected))
+    assert found.test.f1 == pytest.approx(f1_score(LABELS[60:], expected >= 0.5))
+    assert (model.spec.members, found.cv.patients) == (1, 20)
+
+
+def test_three_classes_with_learned_odds(tmp_path):
+    labels = np.arange(60) % 3
+    stage = np.where(np.arange(60) % 4, labels, 0)
+    cohort = write_cohort(tmp_path, shifted_bags(labels, 4, shift=0.6), labels, stage=stage)
+    model, found, _ = search_here(cohort, prior_column="stage", set={"C": 1})
+    assert found.cv.auroc > found.cv.without_prior.auroc > 0.6
+    score = model.score(np.zeros((1, WIDTH)), "2.0")
+    assert (score.prediction, score.clinical_absent, model.threshold) == ("2", False, None)
+    assert sum(score.probabilities.values()) == pytest.approx(1)
+    assert model.score(np.zeros((1, WIDTH)), "9").clinical_absent
+
+
+def test_bags_of_any_size_and_order(tmp_path):
+    labels, sizes = LABELS[:20], [1, 1, 2, 2, 400_000, *[3] * 15]
+    bags = shifted_bags(labels, sizes, shift=1)
+    cohort = write_cohort(tmp_path, bags, labels)
+    small = {"epochs": 1, "hidden": 4, "eigenvectors": 2, "smoothing": 0}
+    model, found, _ = search_here(cohort, aggregator="anchored", set=small, folds=2)
+    assert found.cv.patients == 20
+    for bag in bags[:5]:
+        assert model.score(bag[::-1]).probability == pytest.approx(
+            model.score(bag).probability, abs=1e-5
+        )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"threshold": 0.5, "sensitivity": 0.9}, "pass one"),
+        ({"prior": "odds"}, "needs a column"),
+        ({"prior_column": "c", "prior": "factors"}, "needs --factor"),
+        ({"prior_column": "c", "factor": {"z": 0.5}}, "--factor names 'z'"),
+        ({"hospital_folds": True}, "--hospital-column"),
+        ({"model": "a/b"}, "can't name a model"),
+    ],
+)
+def test_contradictory_options_are_refused(tmp_path, options, message):
+    cohort = write_cohort(tmp_path, shifted_bags(LABELS[:10], 1, shift=0), LABELS[:10], c="ab" * 5)
+    with pytest.raises(InputError, match=message):
+        search_here(cohort, **options)
