@@ -14,6 +14,7 @@ from eigenslide.pipelines.slides.reader import MOST_DECODED_PX
 from eigenslide.pipelines.slides.tiff_codecs import Decoder, decoder_for
 
 _MOST_PAGES = 256
+_MOST_SIDE_PX = 4_000_000
 _ROWS_PER_RAW_STRIP = 16
 _TAG_UNIT_UM = {RESUNIT.INCH: 25_400, RESUNIT.CENTIMETER: 10_000, RESUNIT.MILLIMETER: 1_000}
 _OME_UNIT_UM = {"m": 1e6, "cm": 1e4, "mm": 1e3, "µm": 1.0, "μm": 1.0, "um": 1.0, "nm": 1e-3}
@@ -79,6 +80,8 @@ def _stored_level(planes: list[TiffPage]) -> StoredLevel:
     if page.compression not in TIFF.DECOMPRESSORS:
         raise ValueError(f"its compression, {page.compression!r}, is not supported")
     width, height = page.imagewidth, page.imagelength
+    if max(width, height) > _MOST_SIDE_PX:
+        raise ValueError(f"it claims to be {width:,} × {height:,} px")
     tile_width = page.tilewidth or width
     tile_height = page.tilelength or min(page.rowsperstrip, height)
     spans = np.array([[plane.dataoffsets, plane.databytecounts] for plane in planes], np.int64)

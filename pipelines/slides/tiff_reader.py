@@ -11,9 +11,12 @@ from eigenslide.pipelines.slides.pixel_size import StatedScale
 from eigenslide.pipelines.slides.reader import WHITE, Box, Level, Pixels
 from eigenslide.pipelines.slides.resampling import halve
 from eigenslide.pipelines.slides.tiff_layout import StoredLevel
+from eigenslide.pipelines.slides.tile_cache import TileCache
 
 _MOST_HELD_PX = 20_000_000
 """Boxes are assembled in groups of this many pixels, which bounds the memory of a read."""
+
+_CACHE_BYTES = 24 << 20
 
 _Place = tuple[int, int]
 """A stored tile's row and column."""
@@ -22,6 +25,7 @@ _Place = tuple[int, int]
 class TiffReader:
     def __init__(self, file: RangeFile, stored: list[StoredLevel], scale: StatedScale) -> None:
         self._file, self._stored, self.scale = file, stored, scale
+        self._rims = TileCache(most_bytes=_CACHE_BYTES)
         width, height = stored[0].width, stored[0].height
         self.bounds_level0 = Box(0, 0, width, height)
         # OpenSlide's definition of the factor, so that coordinates mean the same to both.
@@ -61,7 +65,7 @@ class TiffReader:
             missing.append(len(rows) * len(columns))
 
         filling: dict[int, Pixels] = {}
-        for (row, column), tile in self._decode(stored, sorted(touched), halvings):
+        for (row, column), tile in self._stored_tiles(stored, set(touched), halvings):
             tile_x, tile_y = column * tile_width, row * tile_height
             for index in touched[row, column]:
                 x, y, width, height = boxes[index]
@@ -76,6 +80,23 @@ class TiffReader:
                 if not missing[index]:
                     yield index, filling.pop(index)
 
+    def _stored_tiles(
+        self, stored: StoredLevel, places: set[_Place], halvings: int
+    ) -> Iterator[tuple[_Place, Pixels]]:
+        """Those on the rim of `places` are kept, because the next run of a plan shares them."""
+        key = stored.width, halvings
+        wanted = []
+        for place in sorted(places):
+            if (tile := self._rims.get((key, place))) is None:
+                wanted.append(place)
+            else:
+                yield place, tile
+        for (row, column), tile in self._decode(stored, wanted, halvings) if wanted else ():
+            around = {(row - 1, column), (row + 1, column), (row, column - 1), (row, column + 1)}
+            if not around <= places:
+                self._rims.add((key, (row, column)), tile)
+            yield (row, column), tile
+
     def _decode(
         self, stored: StoredLevel, places: list[_Place], halvings: int
     ) -> Iterator[tuple[_Place, Pixels]]:
@@ -88,7 +109,7 @@ class TiffReader:
         # No codec doubles its input, so a longer span is a damaged entry that must not be fetched.
         most_bytes = 8 * stored.tile_width * stored.tile_height + (1 << 20)
         whole = (offsets > 0) & (offsets <= self._file.size - lengths)
-        present = (whole & (lengths > 0) & (lengths <= most_bytes)).all(axis=1)
+        present = (whole & (lengths > 0) & (lengths <= most_bytes)).min(axis=1)
 
         blank = np.broadcast_to(np.uint8(WHITE), (tile_height, tile_width, 3))
         fetched = self._file.read_spans(

@@ -103,6 +103,15 @@ def test_a_file_that_is_no_slide_is_refused_by_name(tmp_path, name, content, rea
     assert name in str(refusal.value)
 
 
+def test_an_absurd_size_in_the_header_is_refused(tmp_path):
+    path = write_tiff(tmp_path / "a.tif", tissue(), tile=None)
+    with tifffile.TiffFile(path, mode="r+") as tiff:
+        for name in ("ImageLength", "RowsPerStrip"):
+            tiff.pages.first.tags[name].overwrite(50_000_000)
+    with pytest.raises(SlideError, match="claims to be"):
+        open_slide(path)
+
+
 def test_multichannel_fluorescence_is_refused(tmp_path):
     path = tmp_path / "a.ome.tif"
     tifffile.imwrite(path, np.zeros((5, 256, 256), np.uint16), tile=(128, 128))

@@ -61,7 +61,8 @@ def test_a_part_is_small(whole):
     assert len(pickle.dumps(whole[1].part(0, 32))) < 1500
 
 
-def test_each_stored_tile_is_decoded_once_for_all_sizes(path, monkeypatch):
+@pytest.mark.parametrize("part_tiles", [1, 2])
+def test_each_stored_tile_is_decoded_once_for_all_sizes_and_parts(path, monkeypatch, part_tiles):
     with open_slide(path) as slide:
         plan = plan_tiles(slide, EVERY_TILE)
         shapes, decode = [], simplejpeg.decode_jpeg
@@ -71,7 +72,8 @@ def test_each_stored_tile_is_decoded_once_for_all_sizes(path, monkeypatch):
             return pixels
 
         monkeypatch.setattr(simplejpeg, "decode_jpeg", spy)
-        list(read_tiles(slide, plan, sizes=[224, 256]))
+        for start in range(0, len(plan), part_tiles):
+            list(read_tiles(slide, plan.part(start, start + part_tiles), sizes=[224, 256]))
     assert shapes == [(64, 64, 3)] * 4 * 7
 
 
