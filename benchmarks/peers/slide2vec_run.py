@@ -34,6 +34,7 @@ def start(options: argparse.Namespace) -> Embed:
     )
     class Encoder(TimmTileEncoder):  # type: ignore[misc]
         encode_dim = width
+        patch_size = (16, 16)
 
         def __init__(self, *, output_variant: str | None = None) -> None:
             super().__init__(name, output_variant=output_variant, **arguments)

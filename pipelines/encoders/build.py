@@ -10,7 +10,7 @@ import timm
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from timm.layers import SwiGLUPacked
+from timm.layers.mlp import SwiGLUPacked
 from torch import Tensor, nn
 
 from eigenslide.pipelines.encoders.network import TileNetwork
@@ -63,7 +63,7 @@ def output_width(network: TileNetwork, encoding: Encoding) -> int:
     except _MISFITS as error:
         raise InputError(
             f"encoder {encoding.name!r} can't run with pooling {encoding.pooling!r}: {error}; "
-            "choose another pooling, such as 'mean'"
+            "choose another pooling, such as 'model' or 'mean'"
         ) from None
     return int(vector.shape[1])
 
@@ -87,8 +87,7 @@ def _load_into(backbone: Any, state: dict[str, Tensor]) -> list[str]:
     wrong architecture run on random or partial weights.
     """
     # Where timm keeps the function that renames an older checkpoint's weights.
-    module = vars(inspect.getmodule(type(backbone)))
-    remap = module.get("checkpoint_filter_fn") or module.get("_filter_fn")
+    remap = getattr(inspect.getmodule(type(backbone)), "checkpoint_filter_fn", None)
     outcome = backbone.load_state_dict(remap(state, backbone) if remap else state, strict=False)
     classifiers = backbone.pretrained_cfg.get("classifier") or ()
     if isinstance(classifiers, str):

@@ -56,4 +56,4 @@ def probe_tiles(side_px: int, *, count: int = 8) -> Pixels:
         eosin = tissue * (0.45 + 0.12 * field(10) + 0.08 * field(3))
         absorbed = haematoxylin[..., None] * _HAEMATOXYLIN + eosin[..., None] * _EOSIN
         tiles.append(243 * np.exp(-absorbed) + random.normal(0, 1.5, absorbed.shape))
-    return np.clip(tiles, 0, 255).astype(np.uint8)
+    return np.asarray(np.clip(tiles, 0, 255), np.uint8)

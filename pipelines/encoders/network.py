@@ -53,6 +53,8 @@ class TileNetwork(nn.Module):
 
     def _pool(self, features: Tensor) -> Tensor:
         """Pool tokens (n, tokens, channels), or a feature map in either channel order."""
+        if not isinstance(features, Tensor):
+            raise ValueError("it ends in several branches, which only its own pooling joins")
         if features.ndim == 3:
             prefix = getattr(self.backbone, "num_prefix_tokens", 0)
             has_class_token = prefix > 0 and getattr(self.backbone, "has_class_token", True)

@@ -68,7 +68,7 @@ def build_backbone(
 ) -> tuple[nn.Module, list[str]]:
     """The model, and the names of the weights that `state` lacked."""
     config = _config(architecture, options_of(options | {"model_type": architecture}))
-    model_class = transformers.MODEL_MAPPING[type(config)]
+    model_class: Any = transformers.MODEL_MAPPING[type(config)]
     # ViT's pooler is a dense layer that self-supervised checkpoints never trained.
     arguments = {"add_pooling_layer": False} if architecture == "vit" else {}
     if state is None:

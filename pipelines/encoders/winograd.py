@@ -107,4 +107,4 @@ def _suits(conv: nn.Module) -> bool:
 
 def _transform(matrix: Tensor, windows: Tensor) -> Tensor:
     """M W Mᵀ for every window W, whose 6 × 6 cells are the slowest axes of `windows`."""
-    return matrix @ (matrix @ windows.reshape(6, -1)).unflatten(1, (6, -1))
+    return matrix @ (matrix @ windows.reshape(6, -1)).reshape(matrix.shape[0], 6, -1)
