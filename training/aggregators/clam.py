@@ -60,7 +60,7 @@ class _ClusteringAttention(GatedAttention):
         (block,) = map(self.attend, bag)
         share = self.settings.clustering_weight
         clustering = criterion.weights[label] * self._clustering_loss(*block, label)
-        return (1 - share) * criterion(self.classify([block]), label) + share * clustering
+        return criterion(self.classify([block]), label) * (1 - share) + clustering * share
 
     def _clustering_loss(self, logits: Tensor, values: Tensor, label: int) -> Tensor:
         """The smooth SVM loss. Only the most attended tiles of the true class's branch belong."""

@@ -32,7 +32,7 @@ class CrossEntropy:
     """Cross-entropy with inverse-frequency class weights and targets y(1 − α) + α / classes."""
 
     def __init__(self, labels: Labels, n_classes: int, *, smoothing: float, device: str) -> None:
-        self.weights = class_weights(labels, n_classes).tolist()
+        self.weights: list[float] = class_weights(labels, n_classes).tolist()
         targets = torch.eye(n_classes, device=device) * (1 - smoothing) + smoothing / n_classes
         self._targets = (
             (targets * torch.tensor(self.weights, device=device)[:, None]).neg().unbind()
