@@ -47,7 +47,7 @@ class Sample:
         return replace(self, cohort=self.cohort.take(rows))
 
     def in_split(self, split: str) -> Array:
-        return np.array(self.cohort.splits or ["train"] * len(self)) == split
+        return np.array([own == split for own in self.cohort.splits or ["train"] * len(self)])
 
     def contents(self, patient_id: str) -> set[str]:
         return {content_of(record.digest) for record in self.slides[patient_id] if record.digest}

@@ -26,7 +26,7 @@ class Calibration(Frozen):
         """Calibrate (..., classes) probabilities."""
         offsets = np.reshape(self.offsets, (-1, *[1] * (probabilities.ndim - 1)))
         logs = log_softmax(self.slope * _log_ratios(probabilities) + offsets, axis=0)
-        return np.moveaxis(np.exp(logs), 0, -1)
+        return np.asarray(np.moveaxis(np.exp(logs), 0, -1))
 
     @classmethod
     def fit(cls, probabilities: Array, labels: Array, weights: Array) -> Self:

@@ -34,7 +34,9 @@ class Prior(Frozen):
     def of_factors(
         cls, column: str, factors: Mapping[str, float], *, sides: bool, otherwise: float
     ) -> Self:
-        table = {value: (1.0, factor) for value, factor in factors.items()}
+        table: dict[str, tuple[float, ...]] = {
+            value: (1.0, factor) for value, factor in factors.items()
+        }
         return cls(
             kind="factors", column=column, sides=sides, table=table, otherwise=(1, otherwise)
         )

@@ -73,7 +73,7 @@ def run_fit(job: Job, fit: Fit, summaries: Summaries, *, device: str = "cpu") ->
     try:
         with threadpool_limits(1):
             aggregator.fit(bags, job.labels[train], seed=job.seed + fit.fold, device=device)
-            for row, patient in enumerate(held_out):
+            for row, patient in enumerate(held_out.tolist()):
                 probabilities[row] = aggregator.predict(summaries.of(summary, job.sources[patient]))
         if not ((probabilities >= 0) & (probabilities <= 1)).all():
             return Outcome(failure="its scores are NaN, or are not probabilities")

@@ -88,7 +88,7 @@ def _sure_to_stay(alive: list[int], ledger: Ledger, folds: int, *, dropped: int)
     """Those that already lead `dropped` others on the first folds. Ties go to the simpler."""
     standings = []
     for configuration in alive:
-        aurocs = [ledger.aurocs.get(Fit(configuration, fold)) for fold in range(folds)]
-        if None not in aurocs:
-            standings.append((np.nansum(aurocs), -configuration))
+        fits = [Fit(configuration, fold) for fold in range(folds)]
+        if all(fit in ledger.aurocs for fit in fits):
+            standings.append((np.nansum([ledger.aurocs[fit] for fit in fits]), -configuration))
     return [-negated for _, negated in sorted(standings)[dropped:]]
