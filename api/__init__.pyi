@@ -1,12 +1,12 @@
-from .store.errors import EigenslideError as EigenslideError
-from .training.describe_cohort import cohort as cohort
 from .pipelines.embed import embed as embed
 from .pipelines.list_encoders import encoders as encoders
 from .serving.predict import predict as predict
+from .store.errors import EigenslideError as EigenslideError
 from .store.feature_store import FeatureStore as FeatureStore
+from .training.describe_cohort import cohort as cohort
+from .training.evaluate import evaluate as evaluate
 from .training.study.check import check as check
 from .training.study.demo import demo as demo
 from .training.study.run import run as run
 from .training.study.starter import init as init
-from .training.evaluate import evaluate as evaluate
 from .training.tune import tune as tune

@@ -9,6 +9,7 @@ import secrets
 import site
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from eigenslide.store.workspace import cache_folder
 LONGEST_TEMP_PATH = 35
 
 _QUIET = {
+    "RAY_BACKEND_LOG_LEVEL": "fatal",
     "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
     "RAY_DATA_LOG_LEVEL": "CRITICAL",
     "RAY_DISABLE_IMPORT_WARNING": "1",
@@ -29,6 +31,9 @@ _QUIET = {
     # Under `uv run`, Ray would upload the working directory and build each worker an environment.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
+
+# Where things are, which a cluster's workers need too. Credentials are each node's own.
+_PASSED_ON = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION")
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,8 @@ def connected() -> Iterator[None]:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         os.environ.setdefault("RAY_AUTH_MODE", "token")
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    # Ray forks only to start another program, which is safe.
+    warnings.filterwarnings("ignore", "lance is not fork-safe")
     import ray
 
     if ray.is_initialized():
@@ -56,10 +63,11 @@ def connected() -> Iterator[None]:
             yield
         return
     try:
-        if private:
-            _start_private()
-        else:
-            _join(address)
+        with _muted_stderr():
+            if private:
+                _start_private()
+            else:
+                _join(address)
         with _plain_errors():
             yield
     finally:
@@ -142,7 +150,7 @@ def _start_private() -> None:
 
 @contextmanager
 def _private_home() -> Iterator[None]:
-    """Ray's head asks the cloud's metadata address who hosts it, unless its home holds this file."""
+    """Ray's head asks the cloud's metadata address who hosts it, unless it finds this file."""
     home, real_home = cache_folder("ray-home"), str(Path.home())
     write_file(str(home / "ray_bootstrap_config.yaml"), b"{}")
     os.environ.update(HOME=str(home), PYTHONUSERBASE=site.getuserbase())
@@ -156,9 +164,27 @@ def _join(address: str) -> None:
     import ray
 
     try:
-        ray.init(address=address, log_to_driver=False, logging_level=logging.CRITICAL)
+        ray.init(
+            address=address,
+            log_to_driver=False,
+            logging_level=logging.CRITICAL,
+            runtime_env={"env_vars": {n: os.environ[n] for n in _PASSED_ON if n in os.environ}},
+        )
     except (OSError, ValueError, ray.exceptions.RayError) as error:
         raise JobError(f"can't join the Ray cluster at RAY_ADDRESS={address}: {error}") from error
+
+
+@contextmanager
+def _muted_stderr() -> Iterator[None]:
+    """Ray's native code announces its log level there, even when the level asks for silence."""
+    saved = os.dup(2)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
 
 
 @contextmanager

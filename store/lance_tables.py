@@ -1,5 +1,7 @@
 """Opening and creating Lance tables, on disk or on S3."""
 
+from typing import Final
+
 import lance
 import pyarrow as pa
 
@@ -7,7 +9,7 @@ from eigenslide.store.errors import JobError
 from eigenslide.store.locations import storage_options
 
 # Pinned, so that a newer Lance writes what every reader of the store can still open.
-LANCE_FILE_VERSION = "2.1"
+LANCE_FILE_VERSION: Final = "2.1"
 
 
 def open_table(uri: str) -> lance.LanceDataset | None:

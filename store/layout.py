@@ -50,7 +50,7 @@ def storable(vectors: NDArray[np.floating], recipe: Recipe) -> NDArray[np.floati
     if vectors.ndim != 2 or vectors.shape[1] != recipe.width:
         raise SlideError(f"its vectors have shape {vectors.shape}, not (tiles, {recipe.width})")
     with np.errstate(over="ignore"):
-        stored = vectors.astype(vector_dtype(recipe), copy=False)
+        stored: NDArray[np.floating] = vectors.astype(vector_dtype(recipe), copy=False)
     if not np.isfinite(stored).all():
         raise SlideError("its vectors hold NaN, or values beyond half precision (±65,504)")
     return stored

@@ -28,6 +28,8 @@ class SlideRecord(Frozen):
     tile_level0: float | None = None
     """A tile's side in level-0 pixels. None when the coordinates are not places on a slide."""
     mpp: float | None = None
+    mpp_filled_in: bool = False
+    """The file gave no usable pixel size, and `--slide-mpp` stood in."""
     size_level0: tuple[int, int] | None = None
     quality: dict[str, float] = {}
     backend: str = ""

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, field
 from functools import wraps
 from inspect import Parameter, Signature
-from typing import Annotated, Any, ParamSpec, TypeVar, dataclass_transform
+from typing import Annotated, Any, ParamSpec, TypeVar, dataclass_transform, get_args
 
 from pydantic import BeforeValidator, ConfigDict, ValidationError
 from pydantic.dataclasses import dataclass
@@ -22,9 +22,9 @@ P = ParamSpec("P")
 S = TypeVar("S")
 R = TypeVar("R")
 
-Location = Annotated[
-    str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)
-]
+_PATH_AS_TEXT = BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)
+
+Location = Annotated[str, _PATH_AS_TEXT]
 """A path or a URI."""
 
 OneOrMore = BeforeValidator(lambda v: v if isinstance(v, list | tuple) else (v,))
@@ -61,6 +61,15 @@ def fields_of(declared: Any) -> dict[str, FieldInfo]:
     shared = {"workspace", "store"}
     fields = declared.__pydantic_fields__.items()
     return dict(sorted(fields, key=lambda item: (bool(item[1].kw_only), item[0] in shared)))
+
+
+def is_location(info: FieldInfo) -> bool:
+    return _PATH_AS_TEXT in info.metadata or Location in get_args(info.annotation)
+
+
+def values_of(given: object, declared: Any) -> dict[str, Any]:
+    """The settings in `given` that `declared` also has, to hand on to another verb."""
+    return {name: getattr(given, name) for name in fields_of(declared) if hasattr(given, name)}
 
 
 def signature_of(declared: Any) -> Signature:

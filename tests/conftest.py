@@ -52,3 +52,10 @@ def s3(monkeypatch):
     boto3.Session().client("s3").create_bucket(Bucket=f"bucket-{port}")
     yield f"s3://bucket-{port}"
     server.stop()
+
+
+@pytest.fixture(scope="session")
+def tiny_encoder(tmp_path_factory):
+    from eigenslide.pipelines.encoders import write_random_encoder
+
+    return str(write_random_encoder(tmp_path_factory.mktemp("encoders") / "tiny"))

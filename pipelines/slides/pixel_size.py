@@ -30,8 +30,10 @@ def positive_number(text: object) -> float | None:
     return number if 0 < number < math.inf else None
 
 
-def trusted_mpp(name: str, stated: StatedScale, override: float | None) -> float:
-    """The user's pixel size, or else the file's if it is plausible."""
+def trusted_mpp(
+    name: str, stated: StatedScale, override: float | None, fallback: float | None
+) -> float:
+    """The override, or else the file's pixel size if it is plausible, or else the fallback."""
     if override is not None:
         if positive_number(override) is None:
             raise SlideError(
@@ -49,4 +51,6 @@ def trusted_mpp(name: str, stated: StatedScale, override: float | None) -> float
         doubt = f" (it claims {mpp:.4g} µm/px across but {mpp_y:.4g} down)"
     else:
         return mpp
+    if fallback:
+        return fallback
     raise SlideError(f"slide {name!r} has no pixel size{doubt}; {OVERRIDE_HINT}")

@@ -47,9 +47,16 @@ class Slide:
 
 
 def open_slide(
-    uri: str, *, mpp: float | None = None, reader: Literal["auto", "openslide"] = "auto"
+    uri: str,
+    *,
+    mpp: float | None = None,
+    fallback_mpp: float | None = None,
+    reader: Literal["auto", "openslide"] = "auto",
 ) -> Slide:
-    """Open a path or an s3:// URI, or raise `SlideError`. `mpp` overrides the file's pixel size."""
+    """Open a path or an s3:// URI, or raise `SlideError`.
+
+    `mpp` overrides the file's pixel size. `fallback_mpp` stands in for a missing or absurd one.
+    """
     with ExitStack() as on_failure:
         file = on_failure.enter_context(RangeFile(uri))
         if not file.size:
@@ -62,7 +69,7 @@ def open_slide(
 
             opened = OpenSlideReader(uri)
         on_failure.callback(opened.close)
-        slide = Slide(uri, trusted_mpp(uri, opened.scale, mpp), opened)
+        slide = Slide(uri, trusted_mpp(uri, opened.scale, mpp, fallback_mpp), opened)
         on_failure.pop_all()
     return slide
 

@@ -63,7 +63,7 @@ def discover(
         elif isinstance(outline, str):
             rejected.append(Failure(slide_id=slide.slide_id, reason=outline))
         else:
-            slides.append(_source(slide, slide_mpp, outline))
+            slides.append(_source(slide, slide_mpp, outline, alone=bool(file) and not is_manifest))
     return Sources(slides, rejected, dict(sorted(ignored.items())))
 
 
@@ -86,7 +86,9 @@ def _problem(slide: Named) -> str | None:
     return None
 
 
-def _source(slide: Named, slide_mpp: float | None, regions: File | None) -> SlideSource:
+def _source(
+    slide: Named, slide_mpp: float | None, regions: File | None, *, alone: bool
+) -> SlideSource:
     first = slide.found[0]
     files = [one.file for one in slide.found]
     if first.is_tile:
@@ -99,13 +101,14 @@ def _source(slide: Named, slide_mpp: float | None, regions: File | None) -> Slid
             tile_coords=coords,
             stamp=_stamp(files, coords),
         )
-    mpp = first.stated.mpp or slide_mpp
+    mpp = slide_mpp if alone else first.stated.mpp
     return SlideSource(
         slide_id=slide.slide_id,
         patient_id=slide.patient_id,
         uri=first.file.uri,
         companions=tuple(file.uri for file in first.companions),
         mpp=mpp,
+        fallback_mpp=None if mpp else slide_mpp,
         regions_uri=regions.uri if regions else None,
         stamp=_stamp([*files, *first.companions, *([regions] if regions else [])], mpp),
     )

@@ -20,7 +20,9 @@ class SlideSource:
     companions: tuple[str, ...] = field(default=(), repr=False)
     """The other files of a slide that has several, such as MRXS or DICOM."""
     mpp: float | None = None
-    """The pixel size that the user gave, in µm."""
+    """The pixel size in µm that the user gave for this very slide."""
+    fallback_mpp: float | None = None
+    """The one given for a whole cohort, where it must not overrule other scanners' sizes."""
     regions_uri: str | None = None
     stamp: str = ""
     """Changes with the files' sizes and times, the pixel size and the regions file."""

@@ -181,7 +181,9 @@ def test_a_manifest_states_ids_and_pixel_sizes(tmp_path):
     )
     put(tmp_path, "lists/all.csv", content=rows.encode())
     found = discover(str(tmp_path / "lists" / "all.csv"), slide_mpp=0.5)
-    assert [(s.slide_id, s.patient_id, s.mpp, len(s.tile_files)) for s in found.slides] == [
+    assert [
+        (s.slide_id, s.patient_id, s.mpp or s.fallback_mpp, len(s.tile_files)) for s in found.slides
+    ] == [
         ("P2", "P2", None, 1),
         ("P3", "P3", None, 1),
         ("a1", "007", 0.25, 0),

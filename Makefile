@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+SOURCE_FOLDERS := $(shell find api cli pipelines serving store training -type d -not -name __pycache__)
+
+.PHONY: demo test lint
+
+demo: $(VENV)/.linked
+	$(BIN)/eigenslide demo
+	@echo "To run these, first: source $(BIN)/activate"
+
+test: $(VENV)/.linked $(VENV)/.dev
+	$(BIN)/pytest
+
+lint: $(VENV)/.linked $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# A strict editable install is a tree of links, which mypy and import-linter can follow.
+INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=strict --editable
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# A folder's time changes when a file is added to it, and a new file needs a new link.
+$(VENV)/.linked: pyproject.toml $(SOURCE_FOLDERS) | $(BIN)/pip
+	$(INSTALL) .
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/pip
+	$(INSTALL) '.[dev]'
+	@touch $@

@@ -1,0 +1,49 @@
+"""The commands. Verbs and their displays are named, not imported, so that `--help` is quick."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from eigenslide.pipelines.settings import CatalogueSettings, EmbedSettings
+from eigenslide.serving.settings import PredictSettings
+from eigenslide.training.cohorts.settings import CohortSettings
+from eigenslide.training.settings import EvaluateSettings, TuneSettings
+from eigenslide.training.study.settings import (
+    CheckSettings,
+    DemoSettings,
+    InitSettings,
+    RunSettings,
+)
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    settings: Any
+    function: str
+    """The verb's name in the `eigenslide` namespace."""
+    display: str
+    """A module of this folder, and the function in it that shows the verb's result."""
+
+    @property
+    def verb(self) -> str:
+        return f"eigenslide:{self.function}"
+
+    @property
+    def show(self) -> str:
+        return f"eigenslide.cli.{self.display}"
+
+
+GROUPS = {"": "A distributed feature store and training backend for pathology."}
+
+COMMANDS = [
+    Command("demo", DemoSettings, "demo", "show_study:show_demo"),
+    Command("init", InitSettings, "init", "show_study:show_init"),
+    Command("check", CheckSettings, "check", "show_study:show_check"),
+    Command("run", RunSettings, "run", "show_study:show_run"),
+    Command("encoders", CatalogueSettings, "encoders", "show_embed:show_encoders"),
+    Command("embed", EmbedSettings, "embed", "show_embed:show_embed"),
+    Command("cohort", CohortSettings, "cohort", "show_cohort:show_cohort"),
+    Command("tune", TuneSettings, "tune", "show_tune:show_tune"),
+    Command("evaluate", EvaluateSettings, "evaluate", "show_tune:show_evaluation"),
+    Command("predict", PredictSettings, "predict", "show_predict:show_predictions"),
+]

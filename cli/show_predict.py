@@ -1,0 +1,35 @@
+"""The display for `predict`."""
+
+from rich.console import Console
+
+from eigenslide.cli.phrases import MOST_LISTED, count, show_failures, show_table
+from eigenslide.serving.predict import PredictReport
+from eigenslide.store.errors import some_of
+
+
+def show_predictions(report: PredictReport, console: Console) -> None:
+    shown = report.predictions[:MOST_LISTED] if report.out else report.predictions
+    show_table(
+        ("patient", "prediction", "probability", "from the image alone", "tiles"),
+        (
+            (
+                p.patient_id,
+                p.prediction,
+                f"{p.probability:.3f}",
+                f"{p.image_probability:.3f}",
+                p.tiles,
+            )
+            for p in shown
+        ),
+        console,
+    )
+    version = f" version {report.version}" if report.version else ""
+    threshold = "" if report.threshold is None else f" (threshold {report.threshold:.3f})"
+    written = f" All scores are in {report.out}." if report.out else ""
+    scored = count(len(report.predictions), "patient")
+    console.print(
+        f"\nScored {scored} with {report.model}{version}{threshold}.{written}", style="bold"
+    )
+    if report.no_tissue:
+        console.print(f"No tissue, so not scored: {some_of(report.no_tissue)}.")
+    show_failures("Failed", report.failures, console)

@@ -1,0 +1,187 @@
+"""The verb `embed`."""
+
+import logging
+import re
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import PurePath
+
+from eigenslide.pipelines.cluster import connected
+from eigenslide.pipelines.embedding.assembler import Assembler
+from eigenslide.pipelines.embedding.job import run_job
+from eigenslide.pipelines.embedding.planner import Todo
+from eigenslide.pipelines.embedding.selection import select
+from eigenslide.pipelines.embedding.work import Target
+from eigenslide.pipelines.encoders import RECOMMENDED, EncoderSpec, resolve_encoder
+from eigenslide.pipelines.settings import EmbedSettings, RecipeSettings, SlideSettings
+from eigenslide.pipelines.sources import Sources, discover
+from eigenslide.store.errors import InputError, some_of
+from eigenslide.store.feature_store import FeatureStore, check_name, check_recipe
+from eigenslide.store.recipe import Frozen, Recipe, Tiling
+from eigenslide.store.records import Failure, IngestReport
+from eigenslide.store.settings import verb
+from eigenslide.store.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+
+class Timing(Frozen):
+    startup_s: float
+    """Until the first tile was encoded."""
+    work_s: float
+    """From then until the last slide was committed."""
+    total_s: float
+    steps_s: dict[str, float]
+    """Planning, reading, encoding and writing, each summed over all threads."""
+
+
+class EmbedReport(IngestReport):
+    tiles_lost: int = 0
+    ignored: dict[str, str] = {}
+    """Files that are not slides, each with the reason."""
+    backends: list[str] = []
+    masks: str | None = None
+    timing: Timing | None = None
+
+
+@verb(EmbedSettings)
+def embed(settings: EmbedSettings) -> EmbedReport:
+    """Turn slides or tiles into stored vectors, skipping the slides that are done."""
+    started = time.time()
+    names = feature_set_names(settings)
+    tiling = tiling_of(settings)
+    sources = find_slides(settings.source, settings, tiling)
+    store = FeatureStore(Workspace.of(settings).store_uri)
+    encoders = dict(zip(names, encoders_of(settings), strict=True))
+    check_recipes(store, encoders, tiling)
+    targets = [
+        Target(encoder, store.create(name, recipe_of(encoder, tiling)))
+        for name, encoder in encoders.items()
+    ]
+    return embed_sources(sources, targets, settings, started=started)
+
+
+def feature_set_names(settings: RecipeSettings) -> list[str]:
+    names, encoders = list(settings.features), settings.encoder
+    if not encoders:
+        raise InputError(
+            f"--encoder is required. Good choices are {', '.join(RECOMMENDED)}; "
+            "`eigenslide encoders` lists more, and any timm model works"
+        )
+    if not names:
+        raise InputError("--features is required: it names the feature set that the vectors go to")
+    if len(encoders) > 1 and (settings.weights or settings.pooling):
+        raise InputError("--weights and --pooling belong to one encoder; embed with it alone")
+    if len(names) == 1 < len(encoders):
+        names = [f"{names[0]}-{re.sub(r'[^A-Za-z0-9_.]', '-', PurePath(e).name)}" for e in encoders]
+    if not len(names) == len(set(names)) == len(encoders):
+        raise InputError(f"give each of the {len(encoders)} encoders a --features name of its own")
+    for name in names:
+        check_name(name)
+    return names
+
+
+def encoders_of(settings: RecipeSettings) -> list[EncoderSpec]:
+    return [
+        resolve_encoder(name, weights=settings.weights, pooling=settings.pooling)
+        for name in settings.encoder
+    ]
+
+
+def check_recipes(store: FeatureStore, encoders: dict[str, EncoderSpec], tiling: Tiling) -> None:
+    """Refuse to put another recipe into any of the named feature sets that exist."""
+    for name in encoders.keys() & store.names():
+        check_recipe(store.open(name), recipe_of(encoders[name], tiling))
+
+
+def tiling_of(settings: RecipeSettings) -> Tiling:
+    tiling = Tiling(
+        tile_px=settings.tile_px,
+        mpp=settings.mpp,
+        stain=settings.stain,
+        annotated_regions=settings.regions is not None,
+    )
+    return tiling.model_copy(update={"tissue": "all"}) if settings.keep_background else tiling
+
+
+def recipe_of(encoder: EncoderSpec, tiling: Tiling) -> Recipe:
+    return Recipe(width=encoder.width, tiling=tiling, encoding=encoder.encoding)
+
+
+def find_slides(source: str, settings: SlideSettings, tiling: Tiling) -> Sources:
+    return discover(
+        source,
+        slide_mpp=settings.slide_mpp,
+        patient_pattern=settings.patient_pattern,
+        patient_folders=settings.patient_folders,
+        regions=settings.regions,
+        tile_px=tiling.tile_px,
+    )
+
+
+def embed_sources(
+    sources: Sources, targets: Sequence[Target], settings: SlideSettings, *, started: float
+) -> EmbedReport:
+    """Bring each target up to date with the sources, reading each slide once."""
+    jobs = []
+    if passes := _passes(sources, targets):
+        with connected():
+            for numbers, todos in passes.items():
+                jobs.append(run_job(todos, [targets[number] for number in numbers], settings))
+        for target in targets:
+            target.features.refresh_indices()
+    records = sorted((r for job in jobs for r in job.outcomes.values()), key=lambda r: r.slide_id)
+    done = [record for record in records if record.state == "done"]
+    failures = [
+        Failure(slide_id=r.slide_id, reason=r.reason) for r in records if r.state == "failed"
+    ]
+    if settings.slide_mpp and (
+        own := [r.slide_id for r in done if r.mpp and r.mpp != settings.slide_mpp]
+    ):
+        log.info(
+            "%s kept their own pixel size, not --slide-mpp; a manifest's mpp column overrides it",
+            some_of(own),
+        )
+    return EmbedReport(
+        features=[target.features.name for target in targets],
+        slides_done=len(done),
+        slides_skipped=len(sources.slides) - len(records),
+        tiles=sum(record.tiles for record in done),
+        tiles_lost=sum(record.tiles_lost for record in done),
+        no_tissue=[record.slide_id for record in records if record.state == "no tissue"],
+        failures=[*sources.rejected, *failures],
+        ignored=sources.ignored,
+        backends=sorted({record.backend for record in done}),
+        masks=f"{targets[0].features.side_uri}/masks" if any(r.mpp for r in records) else None,
+        timing=_timing(jobs, started),
+    )
+
+
+def _passes(sources: Sources, targets: Sequence[Target]) -> dict[tuple[int, ...], list[Todo]]:
+    """The slides to embed, grouped by the targets that lack them."""
+    todos: dict[str, Todo] = {}
+    lacking = defaultdict(list)
+    for number, target in enumerate(targets):
+        selection = select(sources.slides, target.features.slides())
+        if selection.moved:
+            target.features.reassign(selection.moved, corrected=False)
+        for source, record in selection.todo:
+            todos.setdefault(source.slide_id, (source, record))
+            lacking[source.slide_id].append(number)
+    passes = defaultdict(list)
+    for slide_id, todo in todos.items():
+        passes[tuple(lacking[slide_id])].append(todo)
+    return passes
+
+
+def _timing(jobs: Sequence[Assembler], started: float) -> Timing | None:
+    first = min((job.first_tile_at for job in jobs if job.first_tile_at), default=None)
+    if first is None:
+        return None
+    return Timing(
+        startup_s=first - started,
+        work_s=jobs[-1].committed_at - first,
+        total_s=time.time() - started,
+        steps_s=dict(sum((job.seconds for job in jobs), Counter())),
+    )

@@ -1,0 +1,1 @@
+"""The job that turns slides into stored vectors."""

@@ -1,0 +1,170 @@
+"""The verb `predict`."""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from eigenslide.pipelines.embed import embed_sources, find_slides
+from eigenslide.pipelines.embedding.work import Target
+from eigenslide.pipelines.encoders import encoder_for
+from eigenslide.serving.settings import PredictSettings
+from eigenslide.store.errors import InputError, some_of
+from eigenslide.store.feature_set import FeatureSet
+from eigenslide.store.feature_store import FeatureStore
+from eigenslide.store.identifiers import patient_id_of
+from eigenslide.store.layout import SIDE_FOLDER, short_hash
+from eigenslide.store.locations import absolute, remove_folder
+from eigenslide.store.progress import track
+from eigenslide.store.recipe import Frozen
+from eigenslide.store.records import Failure, SlideRecord
+from eigenslide.store.settings import verb
+from eigenslide.store.tables import write_csv
+from eigenslide.store.workspace import Workspace
+from eigenslide.training.cohorts.clinical import read_clinical
+from eigenslide.training.model import Score, TrainedModel
+from eigenslide.training.registry import load_model
+
+log = logging.getLogger(__name__)
+
+
+class Prediction(Score):
+    patient_id: str
+    slides: int
+    tiles: int
+
+
+class PredictReport(Frozen):
+    model: str
+    version: int | None
+    threshold: float | None
+    predictions: list[Prediction]
+    no_tissue: list[str]
+    failures: list[Failure]
+    out: str | None
+
+
+@verb(PredictSettings)
+def predict(settings: PredictSettings) -> PredictReport:
+    """Score each patient on all of their tiles. A patient without any gets no score."""
+    if settings.source is None and settings.features is None:
+        raise InputError("give the slides to score, or a feature set with --features")
+    _check_out(settings)
+    workspace = Workspace.of(settings)
+    model = load_model(settings.model, workspace)
+    clinical = _clinical_values(model, settings)
+    store = FeatureStore(workspace.store_uri)
+    failures: list[Failure] = []
+    if settings.source is None:
+        features = store.open(str(settings.features))
+        model.check_recipe(features.recipe, features=features.name)
+        records = features.slides()
+    else:
+        features, records, failures = _embed(settings.source, model, store, settings)
+    predictions = _score(model, features, records, clinical)
+    if settings.out:
+        _write(predictions, model, settings.out)
+    if settings.features is None:
+        remove_folder(features.store_uri)
+    return PredictReport(
+        model=model.name,
+        version=model.version,
+        threshold=model.threshold,
+        predictions=predictions,
+        no_tissue=[record.slide_id for record in records if record.state == "no tissue"],
+        failures=failures,
+        out=settings.out,
+    )
+
+
+def _check_out(settings: PredictSettings) -> None:
+    if settings.out is None:
+        return
+    if absolute(settings.out) in map(absolute, filter(None, (settings.clinical, settings.source))):
+        raise InputError(f"--out would overwrite the input {settings.out!r}; name another file")
+    if Path(settings.out).is_dir():
+        raise InputError(f"--out names the folder {settings.out!r}; name a CSV file")
+
+
+def _clinical_values(model: TrainedModel, settings: PredictSettings) -> Mapping[str, str | None]:
+    if model.prior is None:
+        if settings.clinical:
+            log.info("model %r has no prior, so the clinical table isn't used", model.name)
+        return {}
+    if settings.clinical is None:
+        return {}
+    return read_clinical(
+        settings.clinical,
+        column=settings.clinical_column or model.prior.column,
+        sides=model.prior.sides,
+        id_column=settings.id_column,
+    )
+
+
+def _embed(
+    source: str, model: TrainedModel, store: FeatureStore, settings: PredictSettings
+) -> tuple[FeatureSet, list[SlideRecord], list[Failure]]:
+    """The source's slides in a feature set of the model's recipe."""
+    started, recipe = time.time(), model.recipe
+    if recipe.tiling is None or recipe.encoding is None:
+        raise InputError(
+            f"model {model.name!r} learned from imported features, so it can't read slides; "
+            "import the new patients' features and pass --features"
+        )
+    if settings.regions and not recipe.tiling.annotated_regions:
+        raise InputError(f"model {model.name!r} learned from whole slides; leave out --regions")
+    sources = find_slides(source, settings, recipe.tiling)
+    encoder = encoder_for(recipe.encoding, weights=settings.weights)
+    if settings.features is None:
+        # Named for the job, so that an interrupted one resumes.
+        job = short_hash(absolute(source), model.name, recipe.model_dump_json())
+        store = FeatureStore(f"{store.uri}/{SIDE_FOLDER}/predictions/{job}")
+    features = store.create(settings.features or "prediction", recipe)
+    report = embed_sources(sources, [Target(encoder, features)], settings, started=started)
+    wanted = {s.slide_id for s in sources.slides} - {f.slide_id for f in report.failures}
+    return features, [r for r in features.slides() if r.slide_id in wanted], report.failures
+
+
+def _score(
+    model: TrainedModel,
+    features: FeatureSet,
+    records: Sequence[SlideRecord],
+    clinical: Mapping[str, str | None],
+) -> list[Prediction]:
+    slides = defaultdict(list)
+    for record in records:
+        if record.state == "done":
+            slides[patient_id_of(record.patient_id)].append(record.slide_id)
+    predictions = []
+    with track("Scoring", total=len(slides), unit="patients") as meter:
+        for patient_id in sorted(slides):
+            bag = features.bag_of_slides(slides[patient_id])
+            score = model.score(bag.features, clinical.get(patient_id))
+            predictions.append(
+                Prediction(
+                    patient_id=patient_id, slides=len(bag.slide_ids), tiles=len(bag), **dict(score)
+                )
+            )
+            meter.advance()
+    if model.prior and (absent := [p.patient_id for p in predictions if p.clinical_absent]):
+        log.info(
+            "no %s from --clinical for %s, so it counts as unknown",
+            model.prior.column,
+            some_of(absent),
+        )
+    return predictions
+
+
+def _write(predictions: Sequence[Prediction], model: TrainedModel, uri: str) -> None:
+    columns = ["patient_id", "probability", "prediction", "image_probability", "slides", "tiles"]
+    columns += ["clinical_absent"] if model.prior else []
+    classes = model.classes if len(model.classes) > 2 else ()
+    write_csv(
+        uri,
+        [*columns, *(f"probability_{name}" for name in classes)],
+        (
+            [*(getattr(row, name) for name in columns), *map(row.probabilities.get, classes)]
+            for row in predictions
+        ),
+    )

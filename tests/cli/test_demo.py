@@ -1,0 +1,106 @@
+"""The demo, run as a user runs it, and what its model then predicts."""
+
+import csv
+import os
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+from command_line import run_command
+from traced_network import addresses, can_trace, traced
+
+import eigenslide
+from eigenslide.store import FeatureStore, Recipe, SlideRecord
+from eigenslide.store.errors import InputError
+
+MODEL = "models:/demo@champion"
+# Libraries hold their telemetry back under these, which would hide what the product does itself.
+SWITCHES = ("RAY_", "MLFLOW_", "DO_NOT_TRACK", "CI", "PYTEST_", "HF_HUB_", "AWS_")
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    folder, home = tmp_path_factory.mktemp("demo"), tmp_path_factory.mktemp("home")
+    log = tmp_path_factory.mktemp("trace") / "calls"
+    unset = [word for name in os.environ if name.startswith(SWITCHES) for word in ("-u", name)]
+    prefix = [*traced(log), "env", *unset] if can_trace() else []
+    fresh = {"HOME": str(home), "EIGENSLIDE_CACHE": str(home / "cache")}
+    finished = run_command("demo", cwd=folder, prefix=prefix, env=fresh)
+    assert finished.returncode == 0, finished.stderr
+    workspace = folder / "eigenslide-workspace"
+    return SimpleNamespace(finished=finished, folder=folder, workspace=workspace, log=log)
+
+
+def test_it_prints_the_winner_and_no_noise(demo):
+    assert "models:/demo" in demo.finished.stdout
+    assert "AUROC" in demo.finished.stdout
+    assert "Try next" in demo.finished.stdout
+    for noise in ("INFO", "WARNING", "Warning", "ray", "mlflow", "alembic"):
+        assert noise not in demo.finished.stderr
+    assert list(demo.folder.iterdir()) == [demo.workspace]
+
+
+@pytest.mark.skipif(not can_trace(), reason="needs strace, ip and network namespaces")
+def test_it_contacts_nothing_and_listens_on_loopback_alone(demo, tmp_path):
+    used = addresses(demo.log)
+    assert used
+    assert [address for address in used if not address.is_loopback] == []
+
+    careless = "import socket; socket.create_server(('', 0))"
+    subprocess.run([*traced(tmp_path / "calls"), sys.executable, "-c", careless], check=True)
+    assert [str(address) for address in addresses(tmp_path / "calls")] == ["0.0.0.0"]
+
+
+def predict(demo, *source, **settings):
+    clinical = demo.workspace / "demo" / "clinical.csv"
+    return eigenslide.predict(
+        MODEL, *source, clinical=clinical, workspace=demo.workspace, **settings
+    )
+
+
+def test_the_model_finds_the_planted_signal(demo, tmp_path):
+    predict(demo, features="demo", out=tmp_path / "scores.csv")
+    with (tmp_path / "scores.csv").open(encoding="utf-8") as file:
+        held_out = list(csv.DictReader(file))[:12]
+    planted = [float(row["image_probability"]) for row in held_out[::3]]
+    others = [float(row["image_probability"]) for n, row in enumerate(held_out) if n % 3]
+    assert min(planted) > max(others)
+    assert {row["prediction"] for row in held_out} == {"MSI", "MSS"}
+
+
+@pytest.mark.usefixtures("ray_session")
+def test_a_raw_slide_scores_as_its_stored_vectors_do(demo, tmp_path):
+    stored = {p.patient_id: p for p in predict(demo, features="demo").predictions}
+    for name in ("synthetic-00.svs", "synthetic-01.svs"):
+        shutil.copy(demo.workspace / "demo" / "slides" / name, tmp_path)
+    (tmp_path / "broken.svs").write_bytes(b"II*\0")
+    report = predict(demo, tmp_path)
+    assert [p.patient_id for p in report.predictions] == ["synthetic-00", "synthetic-01"]
+    for raw in report.predictions:
+        assert raw.probability == pytest.approx(stored[raw.patient_id].probability, abs=1e-3)
+    assert [failure.slide_id for failure in report.failures] == ["broken"]
+    assert FeatureStore(demo.workspace / "store").names() == ["demo"]
+
+
+def test_foreign_features_of_the_same_width_are_refused(demo, tmp_path):
+    bag = FeatureStore(demo.workspace / "store").open("demo").bag("synthetic-00")
+    recipe = Recipe(width=bag.features.shape[1], imported={"layout": "table"})
+    record = SlideRecord(slide_id="s", patient_id="p")
+    FeatureStore(tmp_path).create("foreign", recipe).add([(record, bag.features, bag.coords)])
+    with pytest.raises(InputError, match="another recipe"):
+        predict(demo, features="foreign", store=tmp_path)
+
+
+def test_check_counts_what_is_left(demo, tmp_path):
+    study = demo.workspace / "demo" / "study.yaml"
+    done = eigenslide.check(study, workspace=demo.workspace)
+    assert (done.embed.slides_skipped, done.embed.tiles) == (48, 0)
+    assert done.tune.classes == {"MSS": 32, "MSI": 16}
+    fresh = eigenslide.check(study, workspace=tmp_path).embed
+    stored = FeatureStore(demo.workspace / "store").open("demo")
+    assert fresh.tiles == pytest.approx(stored.table().count_rows(), rel=0.15)
+    assert fresh.storage_bytes == fresh.tiles * 2 * stored.recipe.width
+    assert fresh.seconds > 0
+    assert not any(tmp_path.iterdir())

@@ -1,0 +1,83 @@
+import json
+import os
+import signal
+import subprocess
+import time
+
+import pytest
+from command_line import COMMAND, run_command, run_json
+from typer.testing import CliRunner
+
+import eigenslide
+from eigenslide.cli.commands import COMMANDS
+from eigenslide.cli.main import build_app
+from eigenslide.pipelines.slides.synthetic import write_synthetic_slide
+from eigenslide.store import FeatureStore
+from eigenslide.store.settings import fields_of
+
+
+def test_help_loads_no_heavy_library(tmp_path):
+    imports = run_command("--help", cwd=tmp_path, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    loaded = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    assert "typer" in loaded
+    assert not loaded & {"numpy", "pyarrow", "torch", "ray", "mlflow", "lance"}
+
+
+@pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.name)
+def test_each_command_is_a_python_verb_with_help_for_every_flag(command):
+    assert callable(getattr(eigenslide, command.function))
+    assert all(info.description for info in fields_of(command.settings).values())
+    shown = CliRunner().invoke(build_app(), [*command.name.split(), "--help"]).output
+    assert "--workspace" in shown
+    assert "--json" in shown
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["embed", "nowhere", "--features", "f", "--encoder", "e"], "nowhere"),
+        (["embed", ".", "--tile-px", "big"], "tile_px can't be 'big'"),
+        (["run", "absent.yaml"], "no study file"),
+    ],
+)
+def test_bad_input_exits_with_2_and_one_line(tmp_path, arguments, cause):
+    finished = run_command(*arguments, "--json", cwd=tmp_path)
+    assert finished.returncode == 2
+    assert finished.stderr.count("\n") == 1
+    assert cause in json.loads(finished.stdout)["error"]
+    assert not any(tmp_path.iterdir())
+
+
+def test_ctrl_c_stops_cleanly_and_the_rerun_resumes(tmp_path, tiny_encoder):
+    (tmp_path / "slides").mkdir()
+    write_synthetic_slide(tmp_path / "slide.svs", seed=0, planted=False)
+    for number in range(150):
+        (tmp_path / "slides" / f"{number}.svs").symlink_to(tmp_path / "slide.svs")
+    (tmp_path / "slides" / "broken.svs").write_bytes(b"II*\0")
+    arguments = ["embed", "slides", "--features", "set", "--encoder", tiny_encoder]
+    store = FeatureStore(tmp_path / "eigenslide-workspace" / "store")
+    process = subprocess.Popen(
+        [*COMMAND, *arguments],
+        cwd=tmp_path,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    versions = tmp_path / "eigenslide-workspace/store/set.lance/_versions"
+    while len(list(versions.glob("*.manifest"))) < 2 and process.poll() is None:
+        time.sleep(0.05)
+    os.killpg(process.pid, signal.SIGINT)
+    said = process.communicate(timeout=120)[1]
+    assert process.returncode == 130
+    assert said.splitlines()[-1] == "eigenslide: interrupted; run the same command again to resume"
+    assert "Traceback" not in said
+    kept = len(store.open("set").patients())
+
+    long_temp = tmp_path / ("t" * 120)
+    long_temp.mkdir()
+    one_cpu = {"TMPDIR": str(long_temp), "RAY_OVERRIDE_RESOURCES": '{"CPU": 1}'}
+    report = run_json(*arguments, cwd=tmp_path, status=1, env=one_cpu)
+    assert 0 < kept == report["slides_skipped"] == 150 - report["slides_done"] < 150
+    assert [failure["slide_id"] for failure in report["failures"]] == ["broken"]
+    assert store.open("set").table().count_rows() == 150 * len(store.open("set").bag("0"))

@@ -1,0 +1,1 @@
+"""A study: one file that says what to embed and what to tune."""

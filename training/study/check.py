@@ -1,0 +1,46 @@
+"""The verb `check`."""
+
+from pathlib import PurePath
+
+from eigenslide.pipelines.embed import find_slides, tiling_of
+from eigenslide.pipelines.forecast import Forecast, forecast
+from eigenslide.store.recipe import Frozen
+from eigenslide.store.records import Failure
+from eigenslide.store.settings import verb
+from eigenslide.training.study.run import check_labels
+from eigenslide.training.study.settings import CheckSettings
+from eigenslide.training.study.study_file import read_study
+
+
+class LabelCheck(Frozen):
+    patients: int
+    classes: dict[str, int]
+    without_slides: list[str]
+    without_label: list[str]
+
+
+class CheckReport(Frozen):
+    embed: Forecast
+    tune: LabelCheck | None = None
+
+    @property
+    def failures(self) -> list[Failure]:
+        return self.embed.failures
+
+
+@verb(CheckSettings)
+def check(settings: CheckSettings) -> CheckReport:
+    """Find what would fail, and estimate tiles, storage and time. Nothing is stored."""
+    if PurePath(settings.study).suffix.lower() not in (".yaml", ".yml"):
+        sources = find_slides(settings.study, settings, tiling_of(settings))
+        return CheckReport(embed=forecast(sources, settings))
+    study = read_study(settings.study, settings)
+    sources = find_slides(study.embed.source, study.embed, tiling_of(study.embed))
+    joined = check_labels(study, sources)
+    labels = LabelCheck(
+        patients=len(joined.cohort.patient_ids),
+        classes=joined.cohort.class_counts(),
+        without_slides=list(joined.only_in_table),
+        without_label=list(joined.only_in_store),
+    )
+    return CheckReport(embed=forecast(sources, study.embed), tune=labels)

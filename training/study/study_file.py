@@ -1,0 +1,93 @@
+"""Reading a study file into the settings of `embed` and `tune`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from eigenslide.pipelines.embed import feature_set_names
+from eigenslide.pipelines.settings import EmbedSettings
+from eigenslide.store.errors import InputError, some_of
+from eigenslide.store.locations import is_remote
+from eigenslide.store.settings import WorkspaceSettings, fields_of, is_location, validated
+from eigenslide.training.settings import TuneSettings
+
+SECTIONS = {"embed": EmbedSettings, "tune": TuneSettings}
+LARGEST_FILE_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Study:
+    embed: EmbedSettings
+    tune: TuneSettings
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Keeps `007` and `no` as text, for the settings to convert, and refuses a repeated key."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        if repeated := [key for number, key in enumerate(keys) if key in keys[:number]]:
+            raise yaml.YAMLError(f"{repeated[0]!r} is given twice")
+        return super().construct_mapping(node, deep)
+
+
+def read_study(location: str, where: WorkspaceSettings) -> Study:
+    """A study's settings. Its relative paths start from the file's own folder."""
+    path = Path(location).expanduser()
+    sections = _load(path)
+    shared = {"workspace": where.workspace, "store": where.store}
+    values: dict[str, dict[str, Any]] = {
+        name: _section(sections.get(name), name, declared, path) | shared
+        for name, declared in SECTIONS.items()
+    }
+    section = "embed"
+    try:
+        # A bare word may name a hub model or a local file, and only the disk can say which.
+        embed = validated(EmbedSettings, **values["embed"] | _local_encoders(values["embed"], path))
+        values["tune"].setdefault("features", feature_set_names(embed)[0])
+        section = "tune"
+        return Study(embed, validated(TuneSettings, **values["tune"]))
+    except InputError as error:
+        raise InputError(f"{path}, under {section}: {error}") from None
+
+
+def _load(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise InputError(f"there is no study file {str(path)!r}; `eigenslide init` writes one")
+    if path.stat().st_size > LARGEST_FILE_BYTES:
+        raise InputError(f"{path} is over 1 MB, so it is no study file")
+    try:
+        sections = yaml.load(path.read_bytes(), _TextLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(sections, dict):
+        raise InputError(f"{path} needs the sections embed and tune; see `eigenslide init`")
+    if unknown := sections.keys() - SECTIONS.keys():
+        raise InputError(
+            f"{path} has the sections embed and tune, and no {some_of(sorted(unknown))}"
+        )
+    return sections
+
+
+def _section(given: object, name: str, declared: Any, path: Path) -> dict[str, Any]:
+    if not isinstance(given, dict):
+        raise InputError(f"{path} needs a section {name} with its settings; see `eigenslide init`")
+    values = {k.replace("-", "_"): v for k, v in given.items() if v not in ("", "~", "null")}
+    if flags := values.keys() & fields_of(WorkspaceSettings).keys():
+        raise InputError(f"{path}, under {name}: pass {min(flags)} as the flag --{min(flags)}")
+    for key, info in fields_of(declared).items():
+        if is_location(info) and isinstance(value := values.get(key), str) and not is_remote(value):
+            values[key] = str(path.parent / Path(value).expanduser())
+    return values
+
+
+def _local_encoders(values: dict[str, Any], path: Path) -> dict[str, Any]:
+    names = values.get("encoder", [])
+
+    def beside_study(name: object) -> object:
+        local = path.parent.absolute() / str(name)
+        return str(local) if local.is_file() or (local / "config.json").is_file() else name
+
+    return {"encoder": [beside_study(n) for n in (names if isinstance(names, list) else [names])]}
