@@ -10,3 +10,4 @@ from .training.study.demo import demo as demo
 from .training.study.run import run as run
 from .training.study.starter import init as init
 from .training.tune import tune as tune
+from .store.exchange.importing import import_features as import_features

@@ -5,6 +5,7 @@ from typing import Any
 
 from eigenslide.pipelines.settings import CatalogueSettings, EmbedSettings
 from eigenslide.serving.settings import PredictSettings
+from eigenslide.store.exchange.settings import ImportSettings
 from eigenslide.training.cohorts.settings import CohortSettings
 from eigenslide.training.settings import EvaluateSettings, TuneSettings
 from eigenslide.training.study.settings import (
@@ -42,6 +43,7 @@ COMMANDS = [
     Command("run", RunSettings, "run", "show_study:show_run"),
     Command("encoders", CatalogueSettings, "encoders", "show_embed:show_encoders"),
     Command("embed", EmbedSettings, "embed", "show_embed:show_embed"),
+    Command("import", ImportSettings, "import_features", "show_embed:show_ingest"),
     Command("cohort", CohortSettings, "cohort", "show_cohort:show_cohort"),
     Command("tune", TuneSettings, "tune", "show_tune:show_tune"),
     Command("evaluate", EvaluateSettings, "evaluate", "show_tune:show_evaluation"),

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from eigenslide.pipelines.embedding.planner import Todo
 from eigenslide.pipelines.sources import SlideSource, content_digest
 from eigenslide.store.records import SlideRecord
+from eigenslide.store.selection import needed
 
 
 @dataclass(frozen=True)
@@ -23,26 +24,19 @@ def select(sources: Sequence[SlideSource], stored: Sequence[SlideRecord]) -> Sel
         digests = dict(
             zip((s.slide_id for s in touched), pool.map(content_digest, touched), strict=True)
         )
-    todo, moved = [], {}
-    for source in sources:
-        old = known.get(source.slide_id)
-        new = SlideRecord(
-            slide_id=source.slide_id,
-            patient_id=old.patient_id if old and old.patient_corrected else source.patient_id,
-            patient_corrected=bool(old and old.patient_corrected),
-            source=source.uri,
-            stamp=source.stamp,
+    by_id = {source.slide_id: source for source in sources}
+
+    def outdated(old: SlideRecord, new: SlideRecord) -> bool:
+        return (old.stamp != new.stamp and old.digest != digests.get(old.slide_id)) or (
+            old.mpp_filled_in and by_id[old.slide_id].fallback_mpp not in (None, old.mpp)
         )
-        if (
-            old is None
-            or old.state == "failed"
-            or (old.stamp != new.stamp and old.digest != digests.get(source.slide_id))
-            or (old.mpp_filled_in and source.fallback_mpp not in (None, old.mpp))
-        ):
-            todo.append((source, new))
-        elif old.patient_id != new.patient_id:
-            moved[new.slide_id] = new.patient_id
-    return Selection(todo, moved)
+
+    offered = (
+        SlideRecord(slide_id=s.slide_id, patient_id=s.patient_id, source=s.uri, stamp=s.stamp)
+        for s in sources
+    )
+    found = needed(offered, known, outdated=outdated)
+    return Selection([(by_id[record.slide_id], record) for record in found.todo], found.moved)
 
 
 def _was_touched(source: SlideSource, old: SlideRecord | None) -> bool:

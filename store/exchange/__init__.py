@@ -1,0 +1,1 @@
+"""Bringing in features that were made elsewhere, and handing ours to other tools."""

@@ -1,0 +1,25 @@
+"""The verb `import`."""
+
+from eigenslide.store.exchange.from_table import offer_table
+from eigenslide.store.exchange.ingest import ingest
+from eigenslide.store.exchange.patients import Patients
+from eigenslide.store.exchange.settings import ImportSettings
+from eigenslide.store.feature_store import FeatureStore, check_name
+from eigenslide.store.locations import absolute
+from eigenslide.store.records import IngestReport
+from eigenslide.store.settings import verb
+from eigenslide.store.workspace import Workspace
+
+
+@verb(ImportSettings)
+def import_features(settings: ImportSettings) -> IngestReport:
+    """Store features or tile scores that were made elsewhere, skipping the slides that are done."""
+    check_name(settings.features)
+    store = FeatureStore(Workspace.of(settings).store_uri)
+    existing = store.open(settings.features) if settings.features in store.names() else None
+    known = {record.slide_id: record for record in existing.slides()} if existing else {}
+    patients = Patients(settings, known)
+    uri = absolute(settings.source)
+    offer = offer_table(uri, settings, patients)
+    patients.note_guesses()
+    return ingest(offer, store.create(settings.features, offer.recipe), known)
