@@ -6,6 +6,7 @@ from typing import Any
 from eigenslide.pipelines.settings import CatalogueSettings, EmbedSettings
 from eigenslide.serving.settings import PredictSettings
 from eigenslide.store.exchange.settings import ImportSettings
+from eigenslide.store.upkeep import settings as upkeep
 from eigenslide.training.cohorts.settings import CohortSettings
 from eigenslide.training.settings import EvaluateSettings, TuneSettings
 from eigenslide.training.study.settings import (
@@ -34,7 +35,10 @@ class Command:
         return f"eigenslide.cli.{self.display}"
 
 
-GROUPS = {"": "A distributed feature store and training backend for pathology."}
+GROUPS = {
+    "": "A distributed feature store and training backend for pathology.",
+    "store": "Inspect, search and look after the feature store.",
+}
 
 COMMANDS = [
     Command("demo", DemoSettings, "demo", "show_study:show_demo"),
@@ -48,4 +52,14 @@ COMMANDS = [
     Command("tune", TuneSettings, "tune", "show_tune:show_tune"),
     Command("evaluate", EvaluateSettings, "evaluate", "show_tune:show_evaluation"),
     Command("predict", PredictSettings, "predict", "show_predict:show_predictions"),
+    Command("store list", upkeep.ListSettings, "store_list", "show_store:show_listing"),
+    Command("store status", upkeep.StatusSettings, "store_status", "show_store:show_status"),
+    Command("store verify", upkeep.VerifySettings, "store_verify", "show_store:show_verdict"),
+    Command("store search", upkeep.SearchSettings, "store_search", "show_store:show_matches"),
+    Command("store tag", upkeep.TagSettings, "store_tag", "show_store:show_tags"),
+    Command(
+        "store reassign", upkeep.ReassignSettings, "store_reassign", "show_store:show_reassigned"
+    ),
+    Command("store delete", upkeep.DeleteSettings, "store_delete", "show_store:show_deleted"),
+    Command("store clean", upkeep.CleanSettings, "store_clean", "show_store:show_cleaned"),
 ]

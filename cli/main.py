@@ -100,10 +100,18 @@ def _stop(message: str, status: int, as_json: bool) -> NoReturn:
 
 
 class _Notes(logging.Handler):
+    """Prints above any progress bar, and says nothing twice."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
         from eigenslide.store.progress import console
 
-        console.print(self.format(record), soft_wrap=True)
+        if (note := self.format(record)) not in self._said:
+            self._said.add(note)
+            console.print(note, soft_wrap=True)
 
 
 def _show_only_our_notes() -> None:

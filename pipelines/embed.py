@@ -21,7 +21,6 @@ from eigenslide.store.feature_store import FeatureStore, check_name, check_recip
 from eigenslide.store.recipe import Frozen, Recipe, Tiling
 from eigenslide.store.records import Failure, IngestReport
 from eigenslide.store.settings import verb
-from eigenslide.store.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +51,7 @@ def embed(settings: EmbedSettings) -> EmbedReport:
     names = feature_set_names(settings)
     tiling = tiling_of(settings)
     sources = find_slides(settings.source, settings, tiling)
-    store = FeatureStore(Workspace.of(settings).store_uri)
+    store = FeatureStore.of(settings)
     encoders = dict(zip(names, encoders_of(settings), strict=True))
     check_recipes(store, encoders, tiling)
     targets = [

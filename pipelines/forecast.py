@@ -20,7 +20,6 @@ from eigenslide.store.feature_store import FeatureStore
 from eigenslide.store.progress import track
 from eigenslide.store.recipe import Frozen, Tiling
 from eigenslide.store.records import Failure
-from eigenslide.store.workspace import Workspace
 
 SAMPLED_SLIDES = 16
 TIMED_S = 2
@@ -42,7 +41,7 @@ class Forecast(Frozen):
 
 
 def forecast(sources: Sources, settings: RecipeSettings) -> Forecast:
-    store = FeatureStore(Workspace.of(settings).store_uri)
+    store = FeatureStore.of(settings)
     names = feature_set_names(settings) if settings.features and settings.encoder else []
     encoders = encoders_of(settings)
     check_recipes(store, dict(zip(names, encoders, strict=False)), tiling_of(settings))

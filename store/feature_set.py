@@ -1,7 +1,7 @@
 """One feature set: reading bags from it, and adding slides to it."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +23,8 @@ from eigenslide.store.layout import Tiles, one_of
 from eigenslide.store.locations import storage_options
 from eigenslide.store.outcomes import Outcomes
 from eigenslide.store.records import Bag, SlideRecord
+
+PIN_PREFIX = "pinned-"
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,8 @@ class FeatureSet:
             table = table.checkout_version(tag)
         self.recipe = layout.recipe_of(table.schema, name)
         self._table = table
-        self._inventory = Inventory()
-        self._outcomes = Outcomes(f"{self.side_uri}/outcomes")
+        self.inventory = Inventory(f"{self.side_uri}/inventory.json")
+        self.outcomes = Outcomes(f"{self.side_uri}/outcomes")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FeatureSet, (self.store_uri, self.name, self.tag)
@@ -66,12 +68,12 @@ class FeatureSet:
 
     def slides(self) -> list[SlideRecord]:
         """Every slide that was tried, by id: done, without tissue or failed."""
-        records = self._outcomes.read() | self._inventory.slides(self.table())
+        records = self.outcomes.read() | self.inventory.slides(self.table())
         return [records[slide_id] for slide_id in sorted(records)]
 
     def patients(self) -> list[str]:
         """The patients that have a bag."""
-        return sorted({r.patient_id for r in self._inventory.slides(self.table()).values()})
+        return sorted({r.patient_id for r in self.inventory.slides(self.table()).values()})
 
     def bag(self, patient_id: str) -> Bag:
         """The tiles of all of a patient's slides."""
@@ -92,7 +94,7 @@ class FeatureSet:
         if self.tag is not None:
             return self
         table = self.table()
-        tag = f"pinned-{table.version}"
+        tag = f"{PIN_PREFIX}{table.version}"
         try:
             table.tags.create(tag, table.version)
         except (OSError, ValueError):
@@ -102,7 +104,7 @@ class FeatureSet:
 
     @property
     def derived(self) -> Derived:
-        slides = self._inventory.slides(self.table())
+        slides = self.inventory.slides(self.table())
         return Derived(f"{self.side_uri}/derived", self.recipe, slides)
 
     def add(
@@ -139,16 +141,21 @@ class FeatureSet:
 
         A slide that failed keeps the rows of an earlier success.
         """
-        if self.tag is not None:
-            raise InputError(f"{self.name!r} was opened at tag {self.tag!r}, and can't be changed")
+        self._require_unpinned()
         records = [record for each in staged for record in each.records]
         replace_slides(
             self.table,
-            self._inventory,
+            self.inventory,
             slide_ids={record.slide_id for record in records if record.state != "failed"},
             fragments=[fragment for each in staged for fragment in each.fragments],
         )
-        self._outcomes.add([record for record in records if record.state != "done"])
+        self.outcomes.add([record for record in records if record.state != "done"])
+
+    def delete(self, slide_ids: Set[str]) -> None:
+        """Drop slides from the current version. Earlier versions still hold them."""
+        self._require_unpinned()
+        replace_slides(self.table, self.inventory, slide_ids=slide_ids, fragments=[])
+        self.outcomes.delete(slide_ids)
 
     def reassign(self, patient_of: Mapping[str, str], *, corrected: bool = True) -> None:
         """Give slides to other patients, keeping their vectors."""
@@ -173,6 +180,11 @@ class FeatureSet:
                 if column not in indexed:
                     table.create_scalar_index(column, "BTREE", name=column)
             table.optimize.optimize_indices()
+        self.inventory.save(self.table())
+
+    def _require_unpinned(self) -> None:
+        if self.tag is not None:
+            raise InputError(f"{self.name!r} was opened at tag {self.tag!r}, and can't be changed")
 
     def _rows(self, where: str, columns: list[str] | None) -> pa.Table:
         return self.table().to_table(columns=columns, filter=where)

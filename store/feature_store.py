@@ -2,15 +2,19 @@
 
 import os
 import re
+from typing import Self
 
 from pyarrow.fs import FileSelector
 
+from eigenslide.store.commits import require_atomic_commits
 from eigenslide.store.errors import InputError, some_of
 from eigenslide.store.feature_set import FeatureSet
 from eigenslide.store.lance_tables import create_table
 from eigenslide.store.layout import schema_of
 from eigenslide.store.locations import absolute, filesystem
 from eigenslide.store.recipe import Recipe
+from eigenslide.store.settings import WorkspaceSettings
+from eigenslide.store.workspace import Workspace
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
 
@@ -20,6 +24,10 @@ class FeatureStore:
 
     def __init__(self, uri: str | os.PathLike[str]) -> None:
         self.uri = absolute(os.fspath(uri))
+
+    @classmethod
+    def of(cls, settings: WorkspaceSettings) -> Self:
+        return cls(Workspace.of(settings).store_uri)
 
     def __repr__(self) -> str:
         return f"FeatureStore({self.uri!r})"
@@ -36,9 +44,16 @@ class FeatureStore:
             raise InputError(f"there is no feature set {name!r} in {self.uri}; {held}")
         return FeatureSet(self.uri, name, tag)
 
+    def open_each(self, name: str | None) -> list[FeatureSet]:
+        """The named feature set, or without a name all of them."""
+        if name is None and not self.names():
+            raise InputError(f"there are no feature sets in {self.uri}; check --workspace")
+        return [self.open(each) for each in ([name] if name else self.names())]
+
     def create(self, name: str, recipe: Recipe) -> FeatureSet:
         """The feature set of this name, made if it is new. One with another recipe is refused."""
         check_name(name)
+        require_atomic_commits(self.uri)
         create_table(f"{self.uri}/{name}.lance", schema_of(recipe))
         features = FeatureSet(self.uri, name)
         check_recipe(features, recipe)

@@ -60,6 +60,19 @@ def write_file(uri: str, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+def list_files(uri: str) -> list[fs.FileInfo]:
+    """Every file under a folder, if it exists."""
+    files, path = filesystem(uri)
+    entries = files.get_file_info(fs.FileSelector(path, recursive=True, allow_not_found=True))
+    return [entry for entry in entries if entry.is_file]
+
+
+def remove_file(uri: str) -> None:
+    files, path = filesystem(uri)
+    with suppress(FileNotFoundError):
+        files.delete_file(path)
+
+
 def remove_folder(uri: str) -> None:
     """Remove a folder with all that it holds, if it exists."""
     files, path = filesystem(uri)

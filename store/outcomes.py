@@ -1,10 +1,11 @@
 """The slides that gave no tiles: those without tissue, and those that failed."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import pyarrow as pa
 
 from eigenslide.store.lance_tables import create_table, open_table
+from eigenslide.store.layout import one_of
 from eigenslide.store.records import SlideRecord
 
 _SCHEMA = pa.schema({"slide_id": pa.string(), "slide": pa.string()})
@@ -25,3 +26,10 @@ class Outcomes:
         if records:
             rows = [{"slide_id": r.slide_id, "slide": r.model_dump_json()} for r in records]
             create_table(self.uri, _SCHEMA).insert(pa.Table.from_pylist(rows, _SCHEMA))
+
+    def delete(self, slide_ids: Collection[str]) -> None:
+        if slide_ids and (table := open_table(self.uri)) is not None:
+            # Lance keeps the text of a deletion's filter, which therefore must not name a slide.
+            rows = table.to_table([], one_of("slide_id", slide_ids), with_row_id=True)["_rowid"]
+            if rows:
+                table.delete(f"_rowid IN ({', '.join(map(str, rows.to_pylist()))})")

@@ -21,17 +21,18 @@ class Meter:
         self._bar, self._title, self._total, self._unit = bar, title, total, unit
         self._task = bar.add_task(title, total=total, status="starting")
         self._done = 0
-        self._started = self._logged = time.monotonic()
+        self._logged = time.monotonic()
 
     def advance(self, amount: int = 1, *, total: float | None = None) -> None:
         """Add finished work. `total` revises an estimate."""
         self._done += amount
         self._total = total or self._total
         now = time.monotonic()
-        rate = self._bar.tasks[0].speed or self._done / max(now - self._started, 1e-3)
         of_total = f" of {self._total:,.0f}" if self._total else ""
-        status = f"{self._done:,}{of_total} {self._unit}, {rate:,.1f}/s"
-        self._bar.update(self._task, completed=self._done, total=self._total, status=status)
+        self._bar.update(self._task, completed=self._done, total=self._total)
+        rate = self._bar.tasks[0].speed
+        status = f"{self._done:,}{of_total} {self._unit}" + (f", {rate:,.1f}/s" if rate else "")
+        self._bar.update(self._task, status=status)
         if self._bar.disable and now - self._logged > LOG_EVERY_S:
             self._logged = now
             left = (

@@ -1,0 +1,1 @@
+"""Looking after a store: status, checks, tags, clean-up and purging."""

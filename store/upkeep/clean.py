@@ -1,0 +1,59 @@
+"""The verb `store clean`."""
+
+from contextlib import suppress
+from datetime import timedelta
+
+import lance
+from lance.commit import CommitConflictError
+
+from eigenslide.store.feature_set import FeatureSet
+from eigenslide.store.feature_store import FeatureStore
+from eigenslide.store.lance_tables import open_table
+from eigenslide.store.recipe import Frozen
+from eigenslide.store.settings import verb
+from eigenslide.store.upkeep.settings import CleanSettings
+
+
+class Cleaned(Frozen):
+    features: list[str]
+    bytes_freed: int
+    tags_kept: list[str]
+
+
+@verb(CleanSettings)
+def store_clean(settings: CleanSettings) -> Cleaned:
+    """Free the space of replaced and deleted slides. Tagged versions stay whole."""
+    sets = FeatureStore.of(settings).open_each(settings.features)
+    age = timedelta(hours=settings.older_than_hours)
+    return Cleaned(
+        features=[features.name for features in sets],
+        bytes_freed=sum(_clean(features, age) for features in sets),
+        tags_kept=[
+            f"{each.name}@{tag}" for each in sets for tag in sorted(each.table().tags.list())
+        ],
+    )
+
+
+def _clean(features: FeatureSet, age: timedelta) -> int:
+    # While a tag holds the old files, a rewritten one would only add to them.
+    if not features.table().tags.list():
+        with suppress(CommitConflictError):
+            rewrite_thinned(features.table(), deleted_share=0.1)
+        features.inventory.save(features.table())
+    tables = [features.table(), open_table(features.outcomes.uri)]
+    return sum(drop_old_versions(table, age) for table in tables if table is not None)
+
+
+def rewrite_thinned(table: lance.LanceDataset, *, deleted_share: float) -> None:
+    """Rewrite the fragments that have lost more than this share of their rows, and no others."""
+    fragments = [fragment.metadata for fragment in table.get_fragments()]
+    spared = [f.id for f in fragments if f.num_deletions <= deleted_share * f.physical_rows]
+    if len(spared) < len(fragments):
+        table.optimize.compact_files(
+            materialize_deletions_threshold=deleted_share, excluded_fragment_ids=spared
+        )
+
+
+def drop_old_versions(table: lance.LanceDataset, age: timedelta) -> int:
+    """Lance spares files that no version has ever held for a week, as a job may yet commit them."""
+    return int(table.cleanup_old_versions(age, error_if_tagged_old_versions=False).bytes_removed)
