@@ -1,6 +1,7 @@
 """Which registered models learned from a part of the store."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from eigenslide.store.identifiers import loose_id, patient_id_of
 from eigenslide.store.workspace import Workspace
@@ -13,7 +14,8 @@ def models_of(workspace: Workspace, features: str) -> dict[str, str]:
     """The URI of each version that learned from a feature set, with the tag that it pins."""
     if not shared_uri() and not (workspace.root / DATABASE).exists():
         return {}
-    versions, token = [], None
+    versions: list[Any] = []
+    token = None
     with mlflow_client(workspace) as client:
         while True:
             page = client.search_model_versions(f"tags.features = '{features}'", page_token=token)
