@@ -1,0 +1,1 @@
+"""The three papers' protocols, with our figures beside the published ones."""
