@@ -3,6 +3,7 @@ from .pipelines.list_encoders import encoders as encoders
 from .pipelines.search_tiles import store_search as store_search
 from .serving.predict import predict as predict
 from .store.errors import EigenslideError as EigenslideError
+from .store.exchange.exporting import export_features as export_features
 from .store.exchange.importing import import_features as import_features
 from .store.feature_store import FeatureStore as FeatureStore
 from .store.upkeep.clean import store_clean as store_clean

@@ -5,7 +5,7 @@ from typing import Any
 
 from eigenslide.pipelines.settings import CatalogueSettings, EmbedSettings
 from eigenslide.serving.settings import PredictSettings
-from eigenslide.store.exchange.settings import ImportSettings
+from eigenslide.store.exchange.settings import ExportSettings, ImportSettings
 from eigenslide.store.upkeep import settings as upkeep
 from eigenslide.training.cohorts.settings import CohortSettings
 from eigenslide.training.settings import EvaluateSettings, TuneSettings
@@ -48,6 +48,7 @@ COMMANDS = [
     Command("encoders", CatalogueSettings, "encoders", "show_embed:show_encoders"),
     Command("embed", EmbedSettings, "embed", "show_embed:show_embed"),
     Command("import", ImportSettings, "import_features", "show_embed:show_ingest"),
+    Command("export", ExportSettings, "export_features", "show_exchange:show_export"),
     Command("cohort", CohortSettings, "cohort", "show_cohort:show_cohort"),
     Command("tune", TuneSettings, "tune", "show_tune:show_tune"),
     Command("evaluate", EvaluateSettings, "evaluate", "show_tune:show_evaluation"),

@@ -1,3 +1,6 @@
+from .datasets import TorchBags as TorchBags
+from .datasets import bag_table as bag_table
+from .datasets import ray_bags as ray_bags
 from .feature_set import FeatureSet as FeatureSet
 from .feature_store import FeatureStore as FeatureStore
 from .recipe import Recipe as Recipe

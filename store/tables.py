@@ -171,18 +171,24 @@ def write_csv(uri: str, columns: Sequence[str], rows: Iterable[Sequence[object]]
     Such text gains a leading apostrophe, which `read_table` removes. Pass numbers as numbers:
     they are written as they are. None is an empty cell.
     """
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(map(_escaped, columns))
-    writer.writerows(map(_escaped, row) for row in rows)
+    content = csv_bytes(columns, rows)
     system, path = filesystem(uri)
     try:
         if not is_remote(uri):
             system.create_dir(posixpath.dirname(path))
         with system.open_output_stream(path) as stream:
-            stream.write(text.getvalue().encode())
+            stream.write(content)
     except OSError as error:
         raise InputError(f"can't write {uri!r}: {error}") from None
+
+
+def csv_bytes(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
+    """The content of the file that `write_csv` writes."""
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(_escaped, columns))
+    writer.writerows(map(_escaped, row) for row in rows)
+    return text.getvalue().encode()
 
 
 def _escaped(value: object) -> object:

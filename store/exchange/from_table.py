@@ -59,18 +59,11 @@ def offer_table(uri: str, settings: ImportSettings, patients: Patients) -> Offer
     rows = dict(zip(slide_ids, np.split(order, np.cumsum(np.bincount(slides))[:-1]), strict=True))
     records = []
     for (slide_id, own), patient_id in zip(rows.items(), owners, strict=True):
-        mpp = patients.mpp_of(slide_id)
-        content = hashlib.sha256(vectors[own].tobytes() + coords[own].tobytes()).hexdigest()
-        records.append(
-            SlideRecord(
-                slide_id=slide_id,
-                patient_id=patient_id,
-                source=uri,
-                stamp=short_hash(content, mpp),
-                tiles=len(own),
-                mpp=mpp,
-            )
+        stamp = hashlib.sha256(vectors[own].tobytes() + coords[own].tobytes()).hexdigest()[:32]
+        record = SlideRecord(
+            slide_id=slide_id, patient_id=patient_id, source=uri, stamp=stamp, tiles=len(own)
         )
+        records.append(patients.with_mpp(record, slide_id))
 
     def read(record: SlideRecord) -> Slide:
         return Slide(record, vectors[rows[record.slide_id]], coords[rows[record.slide_id]])

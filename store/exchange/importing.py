@@ -1,7 +1,10 @@
 """The verb `import`."""
 
+from eigenslide.store.errors import InputError
+from eigenslide.store.exchange.from_files import offer_files
 from eigenslide.store.exchange.from_table import offer_table
 from eigenslide.store.exchange.ingest import ingest
+from eigenslide.store.exchange.listing import list_feature_files
 from eigenslide.store.exchange.patients import Patients
 from eigenslide.store.exchange.settings import ImportSettings
 from eigenslide.store.feature_store import FeatureStore, check_name
@@ -20,6 +23,14 @@ def import_features(settings: ImportSettings) -> IngestReport:
     known = {record.slide_id: record for record in existing.slides()} if existing else {}
     patients = Patients(settings, known)
     uri = absolute(settings.source)
-    offer = offer_table(uri, settings, patients)
+    if (files := list_feature_files(uri)) is None:
+        offer = offer_table(uri, settings, patients)
+    elif settings.columns or settings.ignore or settings.sheet:
+        raise InputError(f"{uri!r} is not a table; omit --columns, --ignore and --sheet")
+    else:
+        recipe = existing.recipe if existing else None
+        offer = offer_files(
+            files, patients, encoder=settings.encoder, known=known, stored_recipe=recipe
+        )
     patients.note_guesses()
     return ingest(offer, store.create(settings.features, offer.recipe), known)

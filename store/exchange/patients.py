@@ -59,8 +59,11 @@ class Patients:
         self._their_own += 1
         return slide_id
 
-    def mpp_of(self, name: str) -> float | None:
-        return self._row(name).mpp or self._settings.slide_mpp
+    def with_mpp(self, record: SlideRecord, name: str) -> SlideRecord:
+        """The slide table's pixel size comes first, then the slide's own, then --slide-mpp."""
+        stated = self._row(name).mpp or (None if record.mpp_filled_in else record.mpp)
+        mpp = stated or self._settings.slide_mpp or record.mpp
+        return record.model_copy(update={"mpp": mpp, "mpp_filled_in": bool(mpp and not stated)})
 
     def note_guesses(self) -> None:
         if self._their_own > 1:

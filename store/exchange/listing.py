@@ -1,0 +1,72 @@
+"""The feature files at a location, each with its CLAM patches file."""
+
+import logging
+from typing import NamedTuple
+
+from pyarrow import fs
+
+from eigenslide.store.errors import InputError
+from eigenslide.store.identifiers import slide_id_of, without_extension
+from eigenslide.store.layout import short_hash
+from eigenslide.store.locations import filesystem, is_remote
+
+log = logging.getLogger(__name__)
+
+FEATURE_SUFFIXES = (".h5", ".hdf5", ".pt")
+
+
+class FeatureFile(NamedTuple):
+    uri: str
+    stem: str
+    patches_uri: str | None
+    stamp: str
+    """Folders are left out, so that the files can move without being imported again."""
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.uri.lower().endswith(".pt")
+
+
+def list_feature_files(uri: str) -> list[FeatureFile] | None:
+    """None if `uri` is a file of another kind. A `.pt` file gives way to its HDF5 twin."""
+    files, path = filesystem(uri)
+    root = files.get_file_info(path)
+    if root.type == fs.FileType.NotFound:
+        raise InputError(f"there is nothing at {uri!r}; give a table, a feature file or a folder")
+    if root.is_file and not path.lower().endswith(FEATURE_SUFFIXES):
+        return None
+    below = [root] if root.is_file else files.get_file_info(fs.FileSelector(path, recursive=True))
+    found = [
+        info
+        for info in sorted(below, key=lambda info: info.path)
+        if info.type != fs.FileType.Directory
+        and info.path.lower().endswith(FEATURE_SUFFIXES)
+        and "/." not in info.path[len(path) :]
+    ]
+    if not found:
+        raise InputError(f"{uri!r} holds no .h5 or .pt files; for a table, give the file itself")
+    rest = [info for info in found if not _is_patches(info)] or found
+    patches = {_id(i).removesuffix("_patches"): i for i in found if _is_patches(i)}
+    patches = patches if len(rest) < len(found) else {}
+    in_hdf5 = {_id(info) for info in rest if info.extension.lower() != "pt"}
+    rest = [info for info in rest if info.extension.lower() != "pt" or _id(info) not in in_hdf5]
+    if len(patches) > len(rest):
+        log.info("%d slides have patches but no features", len(patches) - len(rest))
+    scheme = "s3://" if is_remote(uri) else ""
+    return [
+        FeatureFile(
+            uri=scheme + info.path,
+            stem=without_extension(info.base_name),
+            patches_uri=scheme + beside.path if (beside := patches.get(_id(info))) else None,
+            stamp=short_hash([(i.base_name, i.size, i.mtime_ns) for i in (info, beside) if i]),
+        )
+        for info in rest
+    ]
+
+
+def _is_patches(info: fs.FileInfo) -> bool:
+    return bool(info.path.endswith(f"/patches/{info.base_name}"))
+
+
+def _id(info: fs.FileInfo) -> str:
+    return slide_id_of(info.base_name)
