@@ -1,11 +1,11 @@
-"""What `tune` and `evaluate` take."""
+"""What `tune`, `evaluate` and `compare` take."""
 
 from dataclasses import KW_ONLY, field
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from eigenslide.store.settings import Location, OneOrMore, settings
+from eigenslide.store.settings import Location, OneOrMore, WorkspaceSettings, settings
 from eigenslide.training.cohorts.settings import LabelSettings
 
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -72,3 +72,16 @@ class EvaluateSettings(ScoringSettings):
     _: KW_ONLY
     out: Location | None = None
     """CSV file for each patient's score."""
+
+
+@settings
+class CompareSettings(WorkspaceSettings):
+    """Test whether two models differ on the same patients."""
+
+    first: Location
+    """A registered model, or a file of scores from `evaluate --out`."""
+    second: Location
+    """The other one."""
+    _: KW_ONLY
+    positive: str | None = None
+    """The positive class of two files, where their calls don't show it."""

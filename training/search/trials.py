@@ -4,8 +4,10 @@ Import this module only while connected to Ray. Results return to the driver, so
 the store but not the workspace.
 """
 
+import gc
 import os
 import tempfile
+import traceback
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -54,6 +56,7 @@ def run_trials(plan: Plan, ledger: Ledger, *, gpus: float, slots: int, budget_by
     }
     with (
         _environment(switches),
+        _clean_exit(),
         tempfile.TemporaryDirectory(prefix="eigenslide-tune-") as scratch,
         track("Fitting", total=plan.total - len(ledger.aurocs), unit="fits") as meter,
     ):
@@ -119,6 +122,22 @@ class _Recorder(tune.Callback):
             f"a worker failed {RETRIES_AFTER_A_CRASH + 1} times to fit {name!r}: {cause}. "
             "Finished fits are kept, so a rerun, with a lower --memory-gb if need be, resumes"
         )
+
+
+@contextmanager
+def _clean_exit() -> Iterator[None]:
+    """Unwrap what the recorder raised, and after Ctrl-C free a cluster that stays connected."""
+    try:
+        yield
+    except tune.TuneError as error:
+        if isinstance(error.__context__, EigenslideError | OSError):
+            raise error.__context__ from None
+        raise
+    except KeyboardInterrupt as interrupt:
+        # Tune's actors keep their cores until its controller is collected.
+        traceback.clear_frames(interrupt.__traceback__)
+        gc.collect()
+        raise
 
 
 @contextmanager
