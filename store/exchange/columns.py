@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from eigenslide.store.errors import InputError, some_of
+from eigenslide.store.exchange.tile_table import TileTable
 from eigenslide.store.table_layout import name_key
 from eigenslide.store.tables import Table
 
@@ -27,9 +28,10 @@ _MOST_CLASSES = 10
 
 
 def feature_columns(
-    header: Table, *, taken: Sequence[str | None], columns: Sequence[str], ignore: Sequence[str]
+    table: TileTable, *, taken: Sequence[str | None], columns: Sequence[str], ignore: Sequence[str]
 ) -> list[str]:
     """The features' names, in an order that doesn't depend on the table's."""
+    header = table.header
     unwanted = {*taken, *_matching(header, ignore)}
     free = [name for name in header.columns if name not in unwanted]
     if columns:
@@ -38,8 +40,10 @@ def feature_columns(
     elif (vector := header.find("vector")) in free:
         chosen = [str(vector)]
     else:
-        # A first column without a name is the row number that pandas and R write.
         chosen = [name for name in free if not _NEVER_A_FEATURE.fullmatch(name_key(name))]
+        # An empty f7 is a fault to report, and an empty column of notes is not.
+        chosen = [name for name in chosen if _family(name) != name or not table.is_words(name)]
+        # A first column without a name is the row number that pandas and R write.
         if "column 1" in chosen and "column 2" not in chosen:
             chosen.remove("column 1")
     if not columns and (left_out := set(free).difference(chosen)):

@@ -36,7 +36,7 @@ def offer_table(uri: str, settings: ImportSettings, patients: Patients) -> Offer
     slide_column = header.find(*SLIDE_COLUMNS) or patient_column or header.column("patient_id")
     places = [header.find(axis) for axis in "xy"] if all(map(header.find, "xy")) else []
     names = feature_columns(
-        header,
+        table,
         taken=[patient_column, slide_column, *places],
         columns=settings.columns,
         ignore=settings.ignore,

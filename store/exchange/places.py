@@ -18,7 +18,7 @@ _INT32_MAX = 2**31 - 1
 def whole(coords: NDArray[Any]) -> NDArray[np.int32]:
     if not (np.abs(coords) <= _INT32_MAX).all():
         raise SlideError("its coordinates are not finite, or are beyond any slide; write it again")
-    return np.rint(coords).astype(np.int32)
+    return np.asarray(np.rint(coords), np.int32)
 
 
 def unit_for(coords_um: NDArray[Any], tile_um: float | None) -> float:

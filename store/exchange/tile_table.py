@@ -48,6 +48,17 @@ class TileTable:
         coded = text.combine_chunks().dictionary_encode()
         return coded.dictionary.to_pylist(), coded.indices.to_numpy()
 
+    def is_words(self, name: str) -> bool:
+        """Whether a column is text in which nothing even starts like a number."""
+        column = self.cells[name]
+        if pa.types.is_nested(column.type) or pa.types.is_floating(column.type):
+            return False
+        try:
+            text = column.cast(pa.large_string())
+        except pa.ArrowException:
+            return True
+        return not pc.any(pc.match_substring_regex(text, r"^\W*\d")).as_py()
+
     def numbers(self, name: str) -> NDArray[np.float64]:
         """A column of finite numbers."""
         column = self.cells[name]

@@ -4,6 +4,7 @@ import io
 
 import h5py
 import numpy as np
+from numpy.typing import NDArray
 
 from eigenslide.store.exchange import hdf5, places
 from eigenslide.store.exchange.ingest import Slide
@@ -13,7 +14,7 @@ from eigenslide.store.recipe import Recipe
 
 def hdf5_bytes(slide: Slide, stem: str, recipe: Recipe, layout: Layout) -> bytes:
     record, scale = slide.record, 1.0
-    coords = slide.coords.astype(np.int64)
+    coords: NDArray[np.number] = slide.coords.astype(np.int64)
     if layout.name == "stamp":
         scale = record.quality.get(places.UNIT) or record.mpp or 1.0
         single = (coords * scale).astype(np.float32)

@@ -50,7 +50,7 @@ def assert_holds(features, tiles):
     ],
 )
 def test_every_format_gives_the_same_bags(bring, saved, tiles, either_reader, name, options):
-    table = tiles[["f10", "patient_id", "f2", "f1"]].assign(label=[0, 1] * 12)
+    table = tiles[["f10", "patient_id", "f2", "f1"]].assign(label=[0, 1] * 12, side="left")
     assert_holds(bring(saved(table, name, **options))[1], tiles)
 
 
