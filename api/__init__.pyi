@@ -11,8 +11,10 @@ from .store.upkeep.reassign import store_reassign as store_reassign
 from .store.upkeep.status import store_list as store_list
 from .store.upkeep.status import store_status as store_status
 from .store.upkeep.verify import store_verify as store_verify
+from .training.compare import compare as compare
 from .training.describe_cohort import cohort as cohort
 from .training.evaluate import evaluate as evaluate
+from .training.reproduce.mag import reproduce_mag as reproduce_mag
 from .training.store_changes import store_delete as store_delete
 from .training.store_changes import store_tag as store_tag
 from .training.study.check import check as check

@@ -8,7 +8,8 @@ from eigenslide.serving.settings import PredictSettings
 from eigenslide.store.exchange.settings import ExportSettings, ImportSettings
 from eigenslide.store.upkeep import settings as upkeep
 from eigenslide.training.cohorts.settings import CohortSettings
-from eigenslide.training.settings import EvaluateSettings, TuneSettings
+from eigenslide.training.reproduce.settings import MagSettings
+from eigenslide.training.settings import CompareSettings, EvaluateSettings, TuneSettings
 from eigenslide.training.study.settings import (
     CheckSettings,
     DemoSettings,
@@ -37,6 +38,7 @@ class Command:
 
 GROUPS = {
     "": "A distributed feature store and training backend for pathology.",
+    "reproduce": "Run a paper's protocol, and show our figures beside the published ones.",
     "store": "Inspect, search and look after the feature store.",
 }
 
@@ -52,7 +54,9 @@ COMMANDS = [
     Command("cohort", CohortSettings, "cohort", "show_cohort:show_cohort"),
     Command("tune", TuneSettings, "tune", "show_tune:show_tune"),
     Command("evaluate", EvaluateSettings, "evaluate", "show_tune:show_evaluation"),
+    Command("compare", CompareSettings, "compare", "show_comparison:show_comparison"),
     Command("predict", PredictSettings, "predict", "show_predict:show_predictions"),
+    Command("reproduce mag", MagSettings, "reproduce_mag", "show_reproduction:show_reproduction"),
     Command("store list", upkeep.ListSettings, "store_list", "show_store:show_listing"),
     Command("store status", upkeep.StatusSettings, "store_status", "show_store:show_status"),
     Command("store verify", upkeep.VerifySettings, "store_verify", "show_store:show_verdict"),

@@ -41,7 +41,7 @@ class Encoding(Frozen):
     """What the user called the encoder. Neither this nor `source` says which encoder it is."""
     source: str = ""
     """Where the weights were found: a path, an s3:// URI or `hf-hub:OWNER/REPO@COMMIT/FILE`."""
-    library: Literal["timm", "transformers"] = "timm"
+    library: Literal["timm", "transformers", "pixels"] = "timm"
     architecture: str
     options: str = "{}"
     """The architecture's arguments, as JSON with sorted keys."""
@@ -68,10 +68,15 @@ class Recipe(Frozen):
     encoding: Encoding | None = None
     imported: dict[str, str] | None = None
     """What is known of vectors made elsewhere. They can't be made again from a slide."""
-    holds: Literal["features", "probabilities"] = "features"
+    holds: Literal["features", "probabilities", "pixels"] = "features"
 
     def differences(self, other: "Recipe") -> list[str]:
         """One phrase for each way in which `other` differs: `tile_px is 224, not 256`."""
+        if (self.imported is None) != (other.imported is None):
+            origins = [
+                "an encoder" if each.imported is None else "an import" for each in (self, other)
+            ]
+            return ["origin is {}, not {}".format(*origins)]
         ours, theirs = self._identity(), other._identity()
         return [
             f"{key} is {ours.get(key)}, not {theirs.get(key)}"

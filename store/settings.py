@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, field
 from functools import wraps
 from inspect import Parameter, Signature
+from types import NoneType
 from typing import Annotated, Any, ParamSpec, TypeVar, dataclass_transform, get_args
 
 from pydantic import BeforeValidator, ConfigDict, ValidationError
@@ -17,6 +18,7 @@ from pydantic.dataclasses import dataclass
 from pydantic.fields import FieldInfo
 
 from eigenslide.store.errors import InputError
+from eigenslide.store.outages import storage_errors
 
 P = ParamSpec("P")
 S = TypeVar("S")
@@ -41,7 +43,11 @@ _STRICT = ConfigDict(
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 def settings(cls: type[S]) -> type[S]:
     """Make `cls` a validated, frozen dataclass."""
-    dataclass(cls, frozen=True, config=_STRICT)
+    inherited = dict(getattr(cls, "__pydantic_fields__", {}))
+    # Pydantic reads the help under a class's own fields only.
+    for name, info in dataclass(cls, frozen=True, config=_STRICT).__pydantic_fields__.items():
+        if name in inherited and not info.description:
+            info.description = inherited[name].description
     return cls
 
 
@@ -64,7 +70,7 @@ def fields_of(declared: Any) -> dict[str, FieldInfo]:
 
 
 def is_location(info: FieldInfo) -> bool:
-    return _PATH_AS_TEXT in info.metadata or Location in get_args(info.annotation)
+    return _PATH_AS_TEXT in info.metadata or get_args(info.annotation) == (Location, NoneType)
 
 
 def values_of(given: object, declared: Any) -> dict[str, Any]:
@@ -113,7 +119,8 @@ def verb(declared: Callable[P, S]) -> Callable[[Callable[[S], R]], Callable[P, R
     def decorate(run: Callable[[S], R]) -> Callable[P, R]:
         @wraps(run)
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
-            return run(validated(declared, *args, **kwargs))
+            with storage_errors():
+                return run(validated(declared, *args, **kwargs))
 
         call.__signature__ = signature_of(declared)  # type: ignore[attr-defined]
         return call

@@ -34,7 +34,7 @@ def score_held_out(
             + (
                 "they are judged on sub-bags of matched sizes; all_tiles has their whole bags"
                 if matched
-                else "with --bag-size keep their scores may owe something to it"
+                else "their scores on whole bags may owe something to it (see --bag-size)"
             )
         )
     whole, drawn = _own_probabilities(model, features, sample, matched=matched, seed=settings.seed)

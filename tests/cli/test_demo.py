@@ -89,7 +89,7 @@ def test_foreign_features_of_the_same_width_are_refused(demo, tmp_path):
     recipe = Recipe(width=bag.features.shape[1], imported={"layout": "table"})
     record = SlideRecord(slide_id="s", patient_id="p")
     FeatureStore(tmp_path).create("foreign", recipe).add([(record, bag.features, bag.coords)])
-    with pytest.raises(InputError, match="another recipe"):
+    with pytest.raises(InputError, match="origin is an import, not an encoder"):
         predict(demo, features="foreign", store=tmp_path)
 
 

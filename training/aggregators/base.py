@@ -1,7 +1,7 @@
 """The interface that every aggregator, ours or a user's, implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
@@ -32,7 +32,7 @@ class Aggregator(ABC, Generic[S]):
     """A `@settings` dataclass in which every field has a default."""
     grid: ClassVar[Mapping[str, Sequence[object]]] = {}
     """The values that a search tries unless told otherwise, by setting."""
-    takes: ClassVar[Literal["features", "probabilities"]] = "features"
+    takes: ClassVar[Literal["features", "probabilities", "pixels"]] = "features"
     native_threshold: ClassVar[float | None] = None
     """The probability at or above which the method itself calls a patient positive, if any."""
 
@@ -47,6 +47,11 @@ class Aggregator(ABC, Generic[S]):
         self.n_classes = n_classes
 
     @classmethod
+    def search_space(cls, given: Set[str]) -> Mapping[str, Sequence[object]]:
+        """The grid, for a user who gives values for these settings."""
+        return cls.grid
+
+    @classmethod
     def configure(cls, values: Mapping[str, object]) -> S:
         """Settings from values that may be text, or an `InputError` that names the wrong ones."""
         try:
@@ -54,6 +59,11 @@ class Aggregator(ABC, Generic[S]):
         except InputError as error:
             raise InputError(f"aggregator {cls.name!r}: {error}") from None
         return configured
+
+    @classmethod
+    def completed(cls, settings: S, *, width: int) -> Sequence[S]:
+        """What a search tries for these settings, if they leave open what the tiles decide."""
+        return [settings]
 
     @property
     @abstractmethod

@@ -4,7 +4,7 @@ The paper takes the margin's sign. The probability here is the margin's logistic
 0.5 makes the same decision; it is not calibrated. Past two classes there is one SVM a class.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import KW_ONLY
 from typing import Annotated, ClassVar, Literal
 
@@ -41,9 +41,15 @@ class Mag(Aggregator[MagSettings]):
         "bins": (5, 10),
         "kernel": ("linear", "rbf", "sigmoid"),
         "C": (0.1, 1.0, 10.0),
+        "positive_weight": ("balanced", 0.95),
     }
     takes = "probabilities"
     native_threshold = 0.5
+
+    @classmethod
+    def search_space(cls, given: Set[str]) -> Mapping[str, Sequence[object]]:
+        """A fully stated SVM is meant for the paper's ten bins, unless `bins` is given too."""
+        return {} if given >= {"kernel", "C", "positive_weight"} else cls.grid
 
     @property
     def summary(self) -> Histogram:
@@ -51,7 +57,8 @@ class Mag(Aggregator[MagSettings]):
 
     @property
     def complexity(self) -> tuple[float, ...]:
-        return (1, self.settings.kernel != "linear", self.settings.bins, self.settings.C)
+        weighted = self.settings.positive_weight != "balanced"
+        return (1, self.settings.kernel != "linear", weighted, self.settings.bins, self.settings.C)
 
     def fit(self, bags: Bags, labels: Labels, *, seed: int, device: str = "cpu") -> None:
         rows, targets, weights = as_table(bags, labels, self._class_weights(labels))

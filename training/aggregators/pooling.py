@@ -1,5 +1,6 @@
 """Pool the tiles into one vector, standardise it, and fit a logistic regression."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import ClassVar
@@ -29,7 +30,8 @@ class _Pooling(Aggregator[PoolingSettings]):
 
     @property
     def complexity(self) -> tuple[float, ...]:
-        return (1, self.settings.C)
+        # Sub-bags are noisier than whole bags, so on them a near tie shouldn't go to the lowest C.
+        return (1, abs(math.log(self.settings.C / PoolingSettings().C)), self.settings.C)
 
     def fit(self, bags: Bags, labels: Labels, *, seed: int, device: str = "cpu") -> None:
         from sklearn.linear_model import LogisticRegression

@@ -11,6 +11,7 @@ ENTRY_POINT_GROUP = "eigenslide.aggregators"
 
 DEFAULT_FOR_FEATURES = ("mean", "anchored", "cimil")
 DEFAULT_FOR_PROBABILITIES = ("counting", "averaging", "mag")
+DEFAULT_FOR_PIXELS = ("idh1",)
 
 BUILT_IN = {
     "mean": "pooling:MeanPooling",
@@ -23,9 +24,11 @@ BUILT_IN = {
     "transmil": "transmil:Transmil",
     "varmil": "varmil:Varmil",
     "chowder": "chowder:Chowder",
+    "idh1": "idh1:Idh1",
     "counting": "rules:Counting",
     "averaging": "rules:Averaging",
     "mag": "mag:Mag",
+    "constant": "constant:Constant",
 }
 
 

@@ -15,7 +15,7 @@ class NoSettings:
     pass
 
 
-class _Rule(Aggregator[NoSettings]):
+class FixedRule(Aggregator[NoSettings]):
     """The summary is already the answer, so there is nothing to learn."""
 
     Settings = NoSettings
@@ -42,7 +42,7 @@ class _Rule(Aggregator[NoSettings]):
         pass
 
 
-class Counting(_Rule):
+class Counting(FixedRule):
     """The share of tiles with a probability of at least 0.5."""
 
     name = "counting"
@@ -52,7 +52,7 @@ class Counting(_Rule):
         return Votes()
 
 
-class Averaging(_Rule):
+class Averaging(FixedRule):
     """The mean of the tiles' probabilities."""
 
     name = "averaging"

@@ -4,7 +4,7 @@ import numpy as np
 from sklearn.model_selection import KFold
 
 from eigenslide.training.aggregators.bags import Array
-from eigenslide.training.evaluation.bag_size import size_bins
+from eigenslide.training.evaluation.bag_size import size_bins, size_predicts_label
 from eigenslide.training.evaluation.metrics import Patients, discrimination, judged_classes
 from eigenslide.training.evaluation.priors import Prior
 from eigenslide.training.evaluation.ranking import auroc
@@ -22,9 +22,10 @@ def shortcuts(patients: Patients, sizes: Array, prior: Prior | None, n_classes: 
             for c in judged_classes(n_classes)
         ]
     )
-    size = np.fmax(
-        np.fmax(rising, 1 - rising).mean(), _by_group(size_bins(sizes), labels, n_classes)
-    )
+    size = np.fmax(rising, 1 - rising).mean()
+    # The better of two noisy figures would overstate a relation that isn't there.
+    if size_predicts_label(sizes, labels, level=0.05):
+        size = np.fmax(size, _by_group(size_bins(sizes), labels, n_classes))
 
     hospital = np.nan
     if any(patients.hospitals):

@@ -14,3 +14,5 @@ class MagSettings(WorkspaceSettings):
     _: KW_ONLY
     labels: Location | None = None
     """The table of patient_id, msi and split, if it isn't the folder's patients.csv."""
+    published: Location | None = None
+    """Table of the published figures and SVM settings, if not the folder's expected.csv."""

@@ -19,11 +19,13 @@ def configurations(
     names: Sequence[str], chosen: Mapping[str, object], recipe: Recipe, n_classes: int
 ) -> list[Configuration]:
     """Each aggregator's grid, with `chosen` values in place of its own, from the simplest."""
-    probabilities = recipe.holds == "probabilities"
-    defaults = (
-        registry.DEFAULT_FOR_PROBABILITIES if probabilities else registry.DEFAULT_FOR_FEATURES
-    )
+    defaults = {
+        "features": registry.DEFAULT_FOR_FEATURES,
+        "probabilities": registry.DEFAULT_FOR_PROBABILITIES,
+        "pixels": registry.DEFAULT_FOR_PIXELS,
+    }[recipe.holds]
     kinds = {name: registry.aggregator_class(name) for name in names or defaults}
+    _refuse_mismatches(kinds, recipe)
     grids = _grids(kinds, chosen)
     count = sum(math.prod(map(len, grid.values())) for grid in grids.values())
     if count > MOST_CONFIGURATIONS:
@@ -35,8 +37,9 @@ def configurations(
     for name, grid in grids.items():
         for values in itertools.product(*grid.values()):
             settings = kinds[name].configure(dict(zip(grid, values, strict=True)))
-            configuration = Configuration(aggregator=name, settings=asdict(settings))
-            found[configuration.model_dump_json()] = configuration
+            for whole in kinds[name].completed(settings, width=recipe.width):
+                configuration = Configuration(aggregator=name, settings=asdict(whole))
+                found[configuration.model_dump_json()] = configuration
     return sorted(found.values(), key=lambda c: c.build(recipe.width, n_classes).complexity)
 
 
@@ -51,10 +54,24 @@ def varied(configurations: Sequence[Configuration], aggregator: str) -> dict[str
     return {name: values for name, values in seen.items() if len(values) > 1}
 
 
+def _refuse_mismatches(kinds: Mapping[str, type[Aggregator[Any]]], recipe: Recipe) -> None:
+    for name, kind in kinds.items():
+        if kind.takes != recipe.holds and "pixels" in (kind.takes, recipe.holds):
+            fix = (
+                "embed with --encoder pixels"
+                if kind.takes == "pixels"
+                else "use --aggregator idh1, or embed with another encoder"
+            )
+            raise InputError(
+                f"aggregator {name!r} needs {kind.takes}, but the feature set holds "
+                f"{recipe.holds}; {fix}"
+            )
+
+
 def _grids(
     kinds: Mapping[str, type[Aggregator[Any]]], chosen: Mapping[str, object]
 ) -> dict[str, dict[str, Sequence[object]]]:
-    grids = {name: dict(kind.grid) for name, kind in kinds.items()}
+    given: dict[str, dict[str, Sequence[object]]] = {name: {} for name in kinds}
     known = {name: [field.name for field in fields(kind.Settings)] for name, kind in kinds.items()}
     # `abmil.epochs` comes after, and so outranks, a bare `epochs`.
     for key in sorted(chosen, key=lambda key: "." in key):
@@ -64,8 +81,8 @@ def _grids(
             has = "; ".join(f"{name} has {', '.join(own) or 'none'}" for name, own in known.items())
             raise InputError(f"--set names {key!r}, which no searched aggregator has: {has}")
         for name in takers:
-            grids[name][setting] = _values(key, chosen[key])
-    return grids
+            given[name][setting] = _values(key, chosen[key])
+    return {name: {**kinds[name].search_space(own.keys()), **own} for name, own in given.items()}
 
 
 def _values(key: str, given: object) -> Sequence[object]:

@@ -13,8 +13,10 @@ from eigenslide.store.errors import InputError
 from eigenslide.training.aggregators.registry import BUILT_IN, aggregator_class
 
 pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("one_thread")]
-every = pytest.mark.parametrize("name", BUILT_IN)
-learners = pytest.mark.parametrize("name", sorted(set(BUILT_IN) - {"counting", "averaging"}))
+every = pytest.mark.parametrize("name", sorted(set(BUILT_IN) - {"constant"}))
+learners = pytest.mark.parametrize(
+    "name", sorted(set(BUILT_IN) - {"counting", "averaging", "constant"})
+)
 class_counts = pytest.mark.parametrize("n_classes", [2, 3])
 
 

@@ -62,7 +62,7 @@ def test_vectors_are_refused_where_probabilities_are_needed():
 
 
 def test_complexity_orders_configurations_across_aggregators():
-    rising = [small("counting"), small("mean", C=1), small("mean", C=10)]
+    rising = [small("counting"), small("mean", C=10), small("mean", C=1)]
     rising += [small("anchored", eigenvectors=2), small("cimil", eigenvectors=4), small("abmil")]
     assert all(a.complexity < b.complexity for a, b in pairwise(rising))
 

@@ -15,8 +15,8 @@ def test_set_fixes_or_searches_a_setting_wherever_it_exists():
     }
     found = configurations([], chosen, RECIPE, 2)
     assert [(c.aggregator, c.settings.get("C"), c.settings.get("epochs")) for c in found] == [
-        ("mean", 0.5, None),
         ("mean", 5, None),
+        ("mean", 0.5, None),
         ("anchored", None, 3),
         ("cimil", None, 2),
     ]

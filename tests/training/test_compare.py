@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+import eigenslide
+from eigenslide.store.errors import InputError
+from eigenslide.store.tables import write_csv
+from eigenslide.training.evaluation.comparison import delong, mcnemar, paired_t_test
+
+
+@given(st.integers(0, 2**32 - 1))
+def test_delong_agrees_with_its_definition_over_all_pairs(seed):
+    random = np.random.default_rng(seed)
+    positive = np.arange(30) < 11
+    a, b = np.round(random.normal(positive, size=(2, 30)), 1)
+    wins = [(np.sign(s[positive, None] - s[~positive]) + 1) / 2 for s in (a, b)]
+    gain = wins[0] - wins[1]
+    error = np.sqrt(gain.mean(1).var(ddof=1) / 11 + gain.mean(0).var(ddof=1) / 19)
+    assert delong(positive, a, b) == pytest.approx(2 * stats.norm.sf(abs(gain.mean()) / error))
+    assert delong(positive, a, np.exp(a)) == 1
+
+
+def test_mcnemar_counts_only_disagreements():
+    a = np.array([True] * 7 + [False] + [True] * 50)
+    b = np.array([False] * 7 + [True] + [True] * 50)
+    assert mcnemar(a, b) == pytest.approx(2 * 9 / 256)
+    assert mcnemar(a, a) == 1
+
+
+def test_the_t_test_pairs_folds():
+    a, b = [0.8, 0.7, 0.9, 0.6], [0.78, 0.69, 0.87, 0.58]
+    assert paired_t_test(a, b) == pytest.approx(stats.ttest_rel(a, b).pvalue)
+    assert paired_t_test(a, a) is None
+
+
+def test_files_are_matched_by_patient(tmp_path):
+    def write(name, probabilities, order):
+        calls = ["yes" if p >= 0.5 else "no" for p in probabilities]
+        rows = [(f"{n:03}", "yes" if n < 10 else "no", probabilities[n], calls[n]) for n in order]
+        write_csv(str(tmp_path / name), ["patient_id", "label", "probability", "prediction"], rows)
+        return tmp_path / name
+
+    good = write("good.csv", np.linspace(0.99, 0, 20).tolist(), range(20))
+    guess = write("guess.csv", [0.9, 0.1] * 10, range(19, -1, -1))
+    accuracy, auroc = eigenslide.compare(good, guess).tests
+    assert (accuracy.first, accuracy.second, auroc.first, auroc.second) == (1, 0.5, 1, 0.5)
+    assert accuracy.p_value == pytest.approx(2 / 1024)
+    with pytest.raises(InputError, match="only one of the two was scored on '019'"):
+        eigenslide.compare(good, write("short.csv", [0.9, 0.1] * 10, range(19)))

@@ -1,0 +1,204 @@
+"""The verb `compare`."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from eigenslide.store.errors import InputError, some_of
+from eigenslide.store.recipe import Frozen
+from eigenslide.store.settings import verb
+from eigenslide.store.tables import Table, read_table
+from eigenslide.store.workspace import Workspace
+from eigenslide.training.aggregators.bags import Array
+from eigenslide.training.evaluation.comparison import delong, mcnemar, paired_t_test
+from eigenslide.training.evaluation.ranking import auroc
+from eigenslide.training.evaluation.scores import defined
+from eigenslide.training.mlflow_client import mlflow_client
+from eigenslide.training.registry import load_model
+from eigenslide.training.settings import CompareSettings
+
+
+class Difference(Frozen):
+    test: str
+    measure: str
+    first: float | None
+    second: float | None
+    p_value: float | None
+
+
+class Comparison(Frozen):
+    first: str
+    second: str
+    patients: int
+    scored_on: str
+    tests: list[Difference]
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Calls:
+    """A score sheet, by patient id. Sub-bags of one patient are columns."""
+
+    patient_ids: list[str]
+    labels: Array
+    probabilities: Array
+    predictions: Array
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The scores that are known for a model."""
+
+    held_out: Calls | None
+    out_of_fold: Calls | None = None
+    folds: dict[str, str] | None = None
+    classes: tuple[str, ...] = ()
+
+
+@verb(CompareSettings)
+def compare(settings: CompareSettings) -> Comparison:
+    """Test whether two models differ on the same patients."""
+    workspace = Workspace.of(settings)
+    first, second = (_evidence(each, workspace) for each in (settings.first, settings.second))
+    held_out = first.held_out is not None and second.held_out is not None
+    a, b = ((each.held_out if held_out else each.out_of_fold) for each in (first, second))
+    if a is None or b is None:
+        raise InputError("a model without a test split can only be compared with another model")
+    _require_same_patients(a, b)
+    positive = _positive_class(settings.positive, a, first.classes or second.classes)
+    tests, notes = _on_patients(a, b, positive), []
+    if not held_out:
+        notes.append("out-of-fold scores flatter each search's winner; a test split would not")
+    if (
+        positive
+        and first.folds
+        and first.folds == second.folds
+        and len({*first.folds.values()}) > 2
+    ):
+        by_fold = [_fold_aurocs(each, positive) for each in (first, second)]
+        means = {
+            name: defined(np.mean(v)) for name, v in zip(("first", "second"), by_fold, strict=True)
+        }
+        p_value = paired_t_test(*by_fold)
+        tests.append(
+            Difference(test="paired t", measure="AUROC over folds", **means, p_value=p_value)
+        )
+    else:
+        notes.append("the paired t-test needs two classes and both models tuned on the same folds")
+    return Comparison(
+        first=settings.first,
+        second=settings.second,
+        patients=len(a.patient_ids),
+        scored_on="held-out patients" if held_out else "out-of-fold scores",
+        tests=tests,
+        notes=notes,
+    )
+
+
+def _on_patients(a: Calls, b: Calls, positive: str | None) -> list[Difference]:
+    """These tests count each patient once, so of several sub-bags they take the first."""
+    right_a, right_b = (each.predictions[:, 0] == each.labels for each in (a, b))
+    tests = [
+        Difference(
+            test="McNemar",
+            measure="accuracy",
+            first=right_a.mean(),
+            second=right_b.mean(),
+            p_value=mcnemar(right_a, right_b),
+        )
+    ]
+    if positive:
+        members, scores_a, scores_b = (
+            a.labels == positive,
+            a.probabilities[:, :1],
+            b.probabilities[:, :1],
+        )
+        tests.append(
+            Difference(
+                test="DeLong",
+                measure="AUROC",
+                first=defined(_auroc(scores_a, members)),
+                second=defined(_auroc(scores_b, members)),
+                p_value=delong(members, scores_a[:, 0], scores_b[:, 0]),
+            )
+        )
+    return tests
+
+
+def _auroc(scores: Array, positive: Array) -> float:
+    patients = len(positive)
+    return float(auroc(scores, positive, np.ones((1, patients)), np.zeros(patients, int))[0])
+
+
+def _fold_aurocs(evidence: Evidence, positive: str) -> list[float]:
+    calls, fold_of = evidence.out_of_fold, evidence.folds
+    assert calls is not None
+    assert fold_of is not None
+    folds = np.array([fold_of[patient] for patient in calls.patient_ids])
+    return [
+        _auroc(calls.probabilities[folds == fold], calls.labels[folds == fold] == positive)
+        for fold in np.unique(folds)
+    ]
+
+
+def _require_same_patients(a: Calls, b: Calls) -> None:
+    if unshared := sorted({*a.patient_ids} ^ {*b.patient_ids}):
+        raise InputError(
+            f"only one of the two was scored on {some_of(unshared)}; run `evaluate --out` with "
+            "both on one cohort, and compare those files"
+        )
+    if (differ := a.labels != b.labels).any():
+        raise InputError(
+            f"the two give different labels to {some_of(np.array(a.patient_ids)[differ])}"
+        )
+
+
+def _positive_class(named: str | None, calls: Calls, classes: tuple[str, ...]) -> str | None:
+    """The class whose probability the sheets hold. None past two classes, where it varies."""
+    labels = sorted({*calls.labels.tolist()})
+    if len(classes or labels) > 2:
+        return None
+    if classes:
+        return classes[1]
+    if named is None and len(np.unique(calls.predictions)) == 2:
+        return str(calls.predictions.flat[calls.probabilities.argmax()])
+    if named not in labels:
+        raise InputError(f"pass --positive with the positive class, one of {some_of(labels)}")
+    return named
+
+
+def _evidence(location: str, workspace: Workspace) -> Evidence:
+    if not location.startswith("models:"):
+        return Evidence(_calls(read_table(location, wanted=["patient_id", "label"])))
+    model = load_model(location, workspace)
+    with mlflow_client(workspace) as client, tempfile.TemporaryDirectory() as scratch:
+        run_id = str(client.get_model_version(model.name, str(model.version)).run_id)
+        sheets = {
+            Path(file.path).stem: read_table(client.download_artifacts(run_id, file.path, scratch))
+            for file in client.list_artifacts(run_id)
+            if file.path in ("test.csv", "out_of_fold.csv", "folds.csv")
+        }
+    folds = sheets["folds"]
+    return Evidence(
+        held_out=_calls(sheets["test"]) if "test" in sheets else None,
+        out_of_fold=_calls(sheets["out_of_fold"]),
+        folds=dict(zip(folds.cells("patient_id"), folds.cells("fold"), strict=True)),
+        classes=model.classes,
+    )
+
+
+def _calls(sheet: Table) -> Calls:
+    ids, labels, texts, predictions = (
+        np.array(sheet.cells(name)) for name in ("patient_id", "label", "probability", "prediction")
+    )
+    patients, counts = np.unique(ids, return_counts=True)
+    if np.ptp(counts) or (counts[0] > 1 and not sheet.find("draw")):
+        raise InputError(f"{sheet.source} scores {str(patients[counts.argmax()])!r} more than once")
+    try:
+        probabilities = np.char.replace(texts, ",", ".").astype(float)
+    except ValueError as error:
+        raise InputError(f"{sheet.source} has a probability that is no number: {error}") from None
+    rows = np.argsort(ids, kind="stable").reshape(len(patients), -1)
+    return Calls(patients.tolist(), labels[rows[:, 0]], probabilities[rows], predictions[rows])

@@ -1,0 +1,94 @@
+"""Running `import` and `tune` on tables of tile scores, as both colorectal papers allow."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from eigenslide.store.errors import InputError
+from eigenslide.store.exchange.importing import import_features
+from eigenslide.store.layout import short_hash
+from eigenslide.store.settings import WorkspaceSettings, values_of
+from eigenslide.store.tables import TABLE_SUFFIXES, read_table
+from eigenslide.training.evaluation.scores import Metrics, Scores
+from eigenslide.training.reproduce.results import Cell, ResultTable
+from eigenslide.training.results import TuneReport
+from eigenslide.training.tune import tune
+
+SIDE_PRIOR = {"side_column": "side", "beta": 1}
+
+
+def score_tables(folder: str) -> dict[str, str]:
+    """The folder's tables that have a `probability` column, by their files' stems."""
+    files = sorted(Path(folder).expanduser().glob("[!.]*"))
+    tables = (file for file in files if file.name.lower().endswith(TABLE_SUFFIXES))
+    return {file.stem: str(file) for file in tables if read_table(str(file)).find("probability")}
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """The papers' fixed split of patients and their threshold of 0.5."""
+
+    labels: str
+    where: WorkspaceSettings
+
+    def imported(self, network: str, table: str) -> str:
+        """The feature set of a table. Its name keeps two cohorts' tables of one name apart."""
+        name = f"scores-{re.sub(r'[^A-Za-z0-9]+', '-', network)}-{short_hash(Path(table).resolve())[:6]}"
+        report = import_features(table, features=name, **values_of(self.where, WorkspaceSettings))
+        if report.failures:
+            raise InputError(f"{table}: {report.failures[0].slide_id}: {report.failures[0].reason}")
+        return name
+
+    def tuned(self, features: str, aggregator: str, name: str, **options: Any) -> TuneReport:
+        return tune(
+            features=features,
+            labels=self.labels,
+            target="msi",
+            split_column="split",
+            aggregator=(aggregator,),
+            threshold=0.5,
+            bag_size="keep",
+            model=f"{features}-{name}",
+            **options,
+            **values_of(self.where, WorkspaceSettings),
+        )
+
+    @property
+    def has_sides(self) -> bool:
+        return read_table(self.labels, wanted=["msi"]).find("side") is not None
+
+
+def on_test(report: TuneReport) -> Scores:
+    if report.test is None:
+        raise InputError("the table's split column names no test patients; the paper's split has")
+    return report.test
+
+
+def cimil_from_scores(folder: str, labels: str, settings: WorkspaceSettings) -> list[ResultTable]:
+    """The three of CIMIL-CRC's five models that need no feature maps."""
+    protocol = Protocol(labels, settings)
+    sets = {name: protocol.imported(name, table) for name, table in score_tables(folder).items()}
+    return [prior_table(protocol, sets)]
+
+
+def prior_table(protocol: Protocol, sets: dict[str, str]) -> ResultTable:
+    rows = []
+    for network, features in sets.items():
+        test = on_test(protocol.tuned(features, "averaging", "averaging-prior", **SIDE_PRIOR))
+        rows.append(_row(network, "Baseline (averaging)", test.without_prior))
+        rows.append(_row(network, "CI-Baseline (with the prior)", test))
+    alone = protocol.tuned(next(iter(sets.values())), "constant", "side-alone", **SIDE_PRIOR)
+    rows.append(_row("none", "CI-CRC (side alone)", on_test(alone)))
+    return ResultTable(title="The side prior, on the test split (Hezi et al.)", rows=rows)
+
+
+def _row(network: str, model: str, metrics: Metrics | None) -> dict[str, Cell]:
+    names = {
+        "AUROC": "auroc",
+        "AUPRC": "auprc",
+        "F1": "f1",
+        "kappa": "kappa",
+        "accuracy": "accuracy",
+    }
+    return {"network": network, "model": model} | {k: getattr(metrics, v) for k, v in names.items()}
