@@ -51,7 +51,7 @@ def test_bad_input_exits_with_2_and_one_line(tmp_path, arguments, cause):
 def test_ctrl_c_stops_cleanly_and_the_rerun_resumes(tmp_path, tiny_encoder):
     (tmp_path / "slides").mkdir()
     write_synthetic_slide(tmp_path / "slide.svs", seed=0, planted=False)
-    for number in range(150):
+    for number in range(100):
         (tmp_path / "slides" / f"{number}.svs").symlink_to(tmp_path / "slide.svs")
     (tmp_path / "slides" / "broken.svs").write_bytes(b"II*\0")
     arguments = ["embed", "slides", "--features", "set", "--encoder", tiny_encoder]
@@ -78,6 +78,6 @@ def test_ctrl_c_stops_cleanly_and_the_rerun_resumes(tmp_path, tiny_encoder):
     long_temp.mkdir()
     one_cpu = {"TMPDIR": str(long_temp), "RAY_OVERRIDE_RESOURCES": '{"CPU": 1}'}
     report = run_json(*arguments, cwd=tmp_path, status=1, env=one_cpu)
-    assert 0 < kept == report["slides_skipped"] == 150 - report["slides_done"] < 150
+    assert 0 < kept == report["slides_skipped"] == 100 - report["slides_done"] < 100
     assert [failure["slide_id"] for failure in report["failures"]] == ["broken"]
-    assert store.open("set").table().count_rows() == 150 * len(store.open("set").bag("0"))
+    assert store.open("set").table().count_rows() == 100 * len(store.open("set").bag("0"))

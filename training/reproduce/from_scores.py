@@ -34,7 +34,8 @@ class Protocol:
 
     def imported(self, network: str, table: str) -> str:
         """The feature set of a table. Its name keeps two cohorts' tables of one name apart."""
-        name = f"scores-{re.sub(r'[^A-Za-z0-9]+', '-', network)}-{short_hash(Path(table).resolve())[:6]}"
+        stem = re.sub(r"[^A-Za-z0-9]+", "-", network)
+        name = f"scores-{stem}-{short_hash(Path(table).resolve())[:6]}"
         report = import_features(table, features=name, **values_of(self.where, WorkspaceSettings))
         if report.failures:
             raise InputError(f"{table}: {report.failures[0].slide_id}: {report.failures[0].reason}")
