@@ -4,6 +4,7 @@ import inspect
 import json
 import logging
 import pkgutil
+import signal
 import sys
 import warnings
 from contextlib import redirect_stdout
@@ -27,6 +28,7 @@ _JSON_FLAG = inspect.Parameter(
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     build_app()(prog_name="eigenslide")
 
 

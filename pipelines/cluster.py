@@ -6,17 +6,23 @@ Ray reads its switches when it is imported, so this module imports it late, and 
 import logging
 import os
 import secrets
+import signal
 import site
+import socket
 import sys
 import tempfile
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
+from eigenslide.store import s3_settings
 from eigenslide.store.errors import EigenslideError, InputError, JobError
-from eigenslide.store.locations import absolute, is_remote, write_file
+from eigenslide.store.locations import write_file
+from eigenslide.store.outages import outage
 from eigenslide.store.workspace import cache_folder
 
 # Ray's sockets lie some 70 characters below its temporary folder, and a socket's path ends at 107.
@@ -32,8 +38,7 @@ _QUIET = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
 
-# Where things are, which a cluster's workers need too. Credentials are each node's own.
-_PASSED_ON = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION")
+JOIN_PATIENCE_S = 5
 
 
 @dataclass(frozen=True)
@@ -62,16 +67,15 @@ def connected() -> Iterator[None]:
         with _plain_errors():
             yield
         return
-    try:
+    with _own_connection():
         with _muted_stderr():
             if private:
                 _start_private()
             else:
                 _join(address)
+        _on_sigterm(signal.default_int_handler)
         with _plain_errors():
             yield
-    finally:
-        ray.shutdown()
 
 
 def nodes() -> list[Node]:
@@ -84,42 +88,40 @@ def nodes() -> list[Node]:
 def require_resources(*, cpus: float = 0, gpus: float = 0) -> None:
     """Refuse work that no node could run, where Ray would wait for ever."""
     if not any(node.cpus >= cpus and node.gpus >= gpus for node in nodes()):
-        wanted = f"{cpus:g} CPUs" + (f" and {gpus:g} GPUs" if gpus else "")
+        wanted = amounts(cpus, gpus)
         found = ", ".join(sorted({f"{n.cpus:g} CPUs and {n.gpus:g} GPUs" for n in nodes()}))
         raise InputError(f"each worker needs {wanted}, but the nodes have {found}; ask for less")
 
 
-def require_shared(uri: str, *, what: str) -> None:
-    """Refuse a local path that some node doesn't see as this process does."""
+def amounts(cpus: float, gpus: float) -> str:
+    return f"{cpus:g} CPUs" + (f" and {gpus:g} GPUs" if gpus else "")
+
+
+@contextmanager
+def _own_connection() -> Iterator[None]:
+    """Keep Ray's notices off the terminal, and leave the process as it was found."""
     import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+    from ray._private import worker
 
-    if is_remote(uri) or (len(nodes()) == 1 and "RAY_ADDRESS" not in os.environ):
-        return
-    path = absolute(uri)
-    here, workers = _identity(path), [node for node in nodes() if node.cpus]
-    look = ray.remote(num_cpus=0)(_identity)
-    seen = ray.get(
-        [
-            look.options(
-                scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False)
-            ).remote(path)
-            for node in workers
-        ]
-    )
-    if blind := sum(there != here for there in seen):
-        raise InputError(
-            f"{blind} of {len(workers)} nodes can't see {what} at {path}; "
-            "put it on S3 or on a file system that every node mounts"
-        )
+    handler = signal.getsignal(signal.SIGTERM)
+    # Notices of dead workers ignore `log_to_driver`.
+    worker._worker_logs_enabled = False
+    try:
+        yield
+    except SystemExit as error:
+        # While it starts, Ray answers SIGTERM with this exit.
+        if error.code == signal.SIGTERM:
+            raise KeyboardInterrupt from None
+        raise
+    finally:
+        ray.shutdown()
+        worker._worker_logs_enabled = True
+        _on_sigterm(handler or signal.SIG_DFL)
 
 
-def _identity(path: str) -> tuple[int, int] | None:
-    """Tells a shared file from one that merely has the same path on another machine."""
-    if not Path(path).exists():
-        return None
-    found = Path(path).stat()
-    return found.st_ino, found.st_size if Path(path).is_file() else 0
+def _on_sigterm(handler: "signal._HANDLER") -> None:
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)
 
 
 def _is_connected() -> bool:
@@ -129,6 +131,7 @@ def _is_connected() -> bool:
 def _start_private() -> None:
     import ray
     from ray._private import ray_constants
+    from ray._private.utils import get_num_cpus
 
     # The program may have imported Ray before the switch for loopback was set.
     ray_constants.ENABLE_RAY_CLUSTER = False
@@ -138,6 +141,8 @@ def _start_private() -> None:
         with _private_home():
             ray.init(
                 address="local",
+                # Ray heeds a container's quota, but not the cores that a scheduler has allotted.
+                num_cpus=max(1, min(int(get_num_cpus()), _allotted_cpus())),
                 include_dashboard=False,
                 log_to_driver=False,
                 logging_level=logging.CRITICAL,
@@ -146,6 +151,10 @@ def _start_private() -> None:
             )
     except (OSError, ValueError) as error:
         raise JobError(f"Ray didn't start: {error}") from error
+
+
+def _allotted_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 @contextmanager
@@ -162,16 +171,31 @@ def _private_home() -> Iterator[None]:
 
 def _join(address: str) -> None:
     import ray
+    from ray._private.services import canonicalize_bootstrap_address
 
+    if "://" in address:
+        raise InputError(
+            f"RAY_ADDRESS={address} names Ray's client or dashboard; run this on a node of the "
+            "cluster, or through `ray job submit`, with RAY_ADDRESS=auto or the head's HOST:6379"
+        )
+    # Workers need to know where things are. Credentials are each node's own.
+    names = {"endpoint": "AWS_ENDPOINT_URL_S3", "region": "AWS_REGION"}
+    passed_on = {names[name]: value for name, value in s3_settings.stated().items()}
     try:
+        # Ray itself would try a dead address for many minutes.
+        head = urlsplit(f"//{canonicalize_bootstrap_address(address)}")
+        socket.create_connection((head.hostname, head.port or 0), JOIN_PATIENCE_S).close()
         ray.init(
             address=address,
             log_to_driver=False,
             logging_level=logging.CRITICAL,
-            runtime_env={"env_vars": {n: os.environ[n] for n in _PASSED_ON if n in os.environ}},
+            runtime_env={"env_vars": passed_on},
         )
-    except (OSError, ValueError, ray.exceptions.RayError) as error:
-        raise JobError(f"can't join the Ray cluster at RAY_ADDRESS={address}: {error}") from error
+    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        raise JobError(
+            f"can't join the Ray cluster at RAY_ADDRESS={address} ({error}); check the address, "
+            "or unset it to work on this machine alone"
+        ) from error
 
 
 @contextmanager
@@ -190,7 +214,7 @@ def _muted_stderr() -> Iterator[None]:
 @contextmanager
 def _plain_errors() -> Iterator[None]:
     """Take our own errors out of the remote traceback that Ray wraps them in."""
-    from ray.exceptions import RayTaskError
+    from ray.exceptions import RayError, RayTaskError
 
     try:
         yield
@@ -198,3 +222,5 @@ def _plain_errors() -> Iterator[None]:
         if isinstance(error.cause, EigenslideError | OSError):
             raise error.cause from None
         raise
+    except RayError as error:
+        raise outage("the Ray cluster failed", error) from error

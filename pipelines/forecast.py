@@ -8,15 +8,22 @@ from typing import Literal
 
 import numpy as np
 
-from eigenslide.pipelines.embed import check_recipes, encoders_of, feature_set_names, tiling_of
+from eigenslide.pipelines.embed import (
+    check_recipes,
+    encoders_of,
+    feature_set_names,
+    recipe_of,
+    tiling_of,
+)
+from eigenslide.pipelines.embedding.blame import blame
 from eigenslide.pipelines.embedding.planner import Todo, plan_slide
 from eigenslide.pipelines.embedding.selection import select
-from eigenslide.pipelines.embedding.work import blame
 from eigenslide.pipelines.encoders import Encoder, EncoderSpec, load_encoder
 from eigenslide.pipelines.settings import RecipeSettings
 from eigenslide.pipelines.slides import check_scale, open_slide
 from eigenslide.pipelines.sources import Sources
 from eigenslide.store.feature_store import FeatureStore
+from eigenslide.store.layout import vector_dtype
 from eigenslide.store.progress import track
 from eigenslide.store.recipe import Frozen, Tiling
 from eigenslide.store.records import Failure
@@ -50,6 +57,8 @@ def forecast(sources: Sources, settings: RecipeSettings) -> Forecast:
     todos = list({todo[0].slide_id: todo for todo in lacking}.values())
     tiles, failures = _estimate_tiles(todos, tiling_of(settings))
     rate = 1 / sum(1 / _rate(each, settings) for each in encoders) if encoders and tiles else None
+    recipes = [recipe_of(each, tiling_of(settings)) for each in encoders]
+    tile_bytes = sum(each.width * np.dtype(vector_dtype(each)).itemsize for each in recipes)
     return Forecast(
         slides=len(sources.slides),
         patients=len({source.patient_id for source in sources.slides}),
@@ -57,7 +66,7 @@ def forecast(sources: Sources, settings: RecipeSettings) -> Forecast:
         failures=[*sources.rejected, *failures],
         ignored=sources.ignored,
         tiles=tiles,
-        storage_bytes=tiles * sum(2 * each.width for each in encoders) if encoders else None,
+        storage_bytes=tiles * tile_bytes if encoders else None,
         tiles_per_s=rate,
         seconds=tiles / rate if rate else None,
     )

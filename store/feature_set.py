@@ -42,6 +42,7 @@ class FeatureSet:
         self.store_uri, self.name, self.tag = store_uri, name, tag
         self.uri = f"{store_uri}/{name}.lance"
         self.side_uri = f"{store_uri}/{layout.SIDE_FOLDER}/sets/{name}"
+        self.search_uri = f"{self.side_uri}/search"
         table = open_table(self.uri)
         if table is None:
             raise InputError(f"there is no feature set {name!r} in {store_uri}")

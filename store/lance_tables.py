@@ -5,8 +5,8 @@ from typing import Final
 import lance
 import pyarrow as pa
 
-from eigenslide.store.errors import JobError
 from eigenslide.store.locations import storage_options
+from eigenslide.store.outages import outage
 
 # Pinned, so that a newer Lance writes what every reader of the store can still open.
 LANCE_FILE_VERSION: Final = "2.1"
@@ -20,7 +20,7 @@ def open_table(uri: str) -> lance.LanceDataset | None:
         # Lance raises the same class for an absent table and for a storage that doesn't answer.
         if "was not found" in str(error):
             return None
-        raise JobError(f"can't open {uri}: {error}") from error
+        raise outage(f"can't open {uri}", error) from error
 
 
 def create_table(uri: str, schema: pa.Schema) -> lance.LanceDataset:

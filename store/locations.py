@@ -9,6 +9,7 @@ from uuid import uuid4
 from pyarrow import fs
 
 from eigenslide.store.errors import InputError
+from eigenslide.store.s3_settings import options_for
 
 
 def is_remote(uri: str) -> bool:
@@ -81,20 +82,8 @@ def remove_folder(uri: str) -> None:
 
 
 def storage_options(uri: str) -> dict[str, str]:
-    """Endpoint and region from the usual AWS variables. Credentials follow the usual chain."""
-    if not is_remote(uri):
-        return {}
-    options = {}
-    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-    if endpoint:
-        options = {"endpoint": endpoint, "allow_http": "true", "region": "us-east-1"}
-    if region:
-        options["region"] = region
-    # Without keys the metadata service may hold an instance role; with them it has nothing to add.
-    if os.environ.get("AWS_ACCESS_KEY_ID"):
-        os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
-    return options
+    """Endpoint and region, in the form that Lance takes."""
+    return options_for(uri.removeprefix("s3://").partition("/")[0]) if is_remote(uri) else {}
 
 
 @cache

@@ -12,6 +12,7 @@ from urllib.parse import quote
 from filelock import FileLock
 
 from eigenslide.store.errors import InputError, JobError
+from eigenslide.store.outages import outage
 from eigenslide.store.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -54,6 +55,8 @@ def mlflow_client(workspace: Workspace) -> Iterator["MlflowClient"]:
     """A client that leaves MLflow's global state alone, and whose errors name their cause."""
     for name, value in _SWITCHES.items():
         os.environ.setdefault(name, value)
+    from boto3.exceptions import Boto3Error
+    from botocore.exceptions import BotoCoreError, ClientError
     from mlflow import MlflowClient, MlflowException
     from sqlalchemy.exc import SQLAlchemyError
 
@@ -74,6 +77,8 @@ def mlflow_client(workspace: Workspace) -> Iterator["MlflowClient"]:
         where = "MLFLOW_TRACKING_URI" if shared_uri() else str(workspace.root / DATABASE)
         kind = InputError if "unsupported URI" in str(error) else JobError
         raise kind(f"MLflow at {where} failed: {str(error).splitlines()[0]}") from error
+    except (Boto3Error, BotoCoreError, ClientError) as error:
+        raise outage("the storage of MLflow's artifacts failed", error) from error
     finally:
         for logger, level in loggers.items():
             logger.setLevel(level)

@@ -4,14 +4,17 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from eigenslide.pipelines.embedding.work import Part, Receipt, check_losses, failed
+from eigenslide.pipelines.embedding.blame import blame
+from eigenslide.pipelines.embedding.work import Part, Receipt, check_losses
 from eigenslide.store.errors import SlideError
 from eigenslide.store.feature_set import FeatureSet, Staged
 from eigenslide.store.layout import whole_slide
 from eigenslide.store.records import SlideRecord
 
-# Each commit rewrites the table's manifest, so slides are committed in batches.
+# Each commit rewrites the table's manifest, so slides are committed in batches, and the larger
+# the manifest, the larger the batch.
 COMMIT_EVERY_S = 3
+PAUSE_PER_COMMIT_SECOND = 10
 
 
 class Assembler:
@@ -20,7 +23,10 @@ class Assembler:
         self.seconds: Counter[str] = Counter()
         self.first_tile_at: float | None = None
         self.tiles_read = 0
+        self.store_failed = False
         self._sets = sets
+        self._pause_s: float = COMMIT_EVERY_S
+        self._planned_tiles = 0
         self._planned: dict[str, int] = {}
         self._parts: defaultdict[str, dict[int, Part]] = defaultdict(dict)
         self._ready: list[list[Staged]] = []
@@ -37,8 +43,7 @@ class Assembler:
         for part in receipt.parts:
             self.tiles_read += part.planned
             self._add_part(part)
-        if time.time() - self.committed_at > COMMIT_EVERY_S:
-            self.commit()
+        self.commit_if_due()
 
     def settle(self, record: SlideRecord) -> None:
         """Record a slide that gives no rows."""
@@ -46,23 +51,38 @@ class Assembler:
             self._parts.pop(record.slide_id, None)
             self._finish([record], [Staged([record], [])] * len(self._sets))
 
+    def commit_if_due(self) -> None:
+        if time.time() - self.committed_at > self._pause_s:
+            self.commit()
+
     def commit(self) -> None:
+        if not self._ready:
+            return
         started = time.time()
-        ready, self._ready = self._ready, []
-        for number, features in enumerate(self._sets if ready else ()):
-            features.commit([staged[number] for staged in ready])
-        self.committed_at = time.time()
-        self.seconds.update({"writing": self.committed_at - started})
+        try:
+            for number, features in enumerate(self._sets):
+                features.commit([staged[number] for staged in self._ready])
+        except Exception:
+            self.store_failed = True
+            raise
+        self._ready, self.committed_at = [], time.time()
+        took_s = self.committed_at - started
+        self._pause_s = max(COMMIT_EVERY_S, PAUSE_PER_COMMIT_SECOND * took_s)
+        self.seconds.update({"writing": took_s})
 
     def expected_tiles(self, slides: int) -> float:
         """The job's tiles, taking the slides not yet heard of to be like the rest."""
-        return sum(self._planned.values()) * slides / max(len(self._planned), 1)
+        return self._planned_tiles * slides / max(len(self._planned), 1)
+
+    def _expect(self, slide_id: str, tiles: int) -> None:
+        self._planned_tiles += tiles - self._planned.get(slide_id, 0)
+        self._planned[slide_id] = tiles
 
     def _add_part(self, part: Part) -> None:
         slide_id = part.staged[0].records[0].slide_id
         if slide_id in self.outcomes:
             return
-        self._planned[slide_id] = part.slide_tiles
+        self._expect(slide_id, part.slide_tiles)
         self._parts[slide_id][part.first] = part
         if sum(each.planned for each in self._parts[slide_id].values()) < part.slide_tiles:
             return
@@ -71,7 +91,7 @@ class Assembler:
         try:
             check_losses(record)
         except SlideError as error:
-            self.settle(failed(record, str(error)))
+            self.settle(blame(record, error))
         else:
             self._finish([record], *(each.staged for each in parts))
 
@@ -81,5 +101,5 @@ class Assembler:
             self.commit()
         for record in records:
             self.outcomes[record.slide_id] = record
-            self._planned[record.slide_id] = record.tiles + record.tiles_lost
+            self._expect(record.slide_id, record.tiles + record.tiles_lost)
         self._ready.extend(staged)

@@ -1,10 +1,11 @@
-"""Finding the slide that kills its process, which Ray would otherwise retry for ever."""
+"""Finding the slide or encoder that kills its process, which Ray would otherwise retry for ever."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
+from eigenslide.store.errors import JobError
 from eigenslide.store.layout import short_hash
 from eigenslide.store.locations import read_file, write_file
 
@@ -12,6 +13,7 @@ T = TypeVar("T")
 
 CALLS_PER_PROCESS = 2
 ATTEMPTS_ALONE = 2
+ATTEMPTS_TO_LOAD = 3
 CRASHED = "reading it crashed the worker on every attempt; the file is probably damaged"
 
 _turns = threading.Semaphore(CALLS_PER_PROCESS)
@@ -43,6 +45,20 @@ class Attempts:
                 else:
                     work([item])
                     write_file(f"{self.folder_uri}/{name}", b"0")
+
+    def load(self, load: Callable[[], T]) -> T:
+        """Load this actor's encoders, unless that has killed the actor several times running."""
+        import ray
+
+        name = f"load-{ray.get_runtime_context().get_actor_id()}"
+        if self._begin(name) > ATTEMPTS_TO_LOAD:
+            raise JobError(
+                f"loading the encoder killed its worker {ATTEMPTS_TO_LOAD} times, most likely for "
+                "lack of memory; use fewer --actors, larger nodes or a smaller encoder"
+            )
+        loaded = load()
+        write_file(f"{self.folder_uri}/{name}", b"0")
+        return loaded
 
     def _begin(self, name: str) -> int:
         uri = f"{self.folder_uri}/{name}"

@@ -27,10 +27,15 @@ class Placement:
     """Actors that the cluster has room for now."""
     most: int
 
-    def unit_tiles(self, width: int) -> int:
+    @property
+    def unit_tiles(self) -> int:
         """Some seconds of work: short enough to share out, long enough to hide a call's cost."""
-        tiles = UNIT_TILES_PER_GPU if self.gpus else UNIT_TILES_PER_CPU * self.cpus
-        return max(1, min(tiles, MOST_UNIT_BYTES // (4 * width)))
+        return UNIT_TILES_PER_GPU if self.gpus else UNIT_TILES_PER_CPU * self.cpus
+
+
+def most_unit_tiles(width: int) -> int:
+    """An actor holds a unit's vectors until it has them all."""
+    return max(1, MOST_UNIT_BYTES // (4 * width))
 
 
 def place(nodes: Sequence[Node], settings: SlideSettings) -> Placement:

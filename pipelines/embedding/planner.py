@@ -9,8 +9,9 @@ from itertools import pairwise
 import numpy as np
 
 from eigenslide.pipelines.embedding.attempts import CRASHED, Attempts
+from eigenslide.pipelines.embedding.blame import blame
 from eigenslide.pipelines.embedding.tile_runs import FileRun, SlideRun
-from eigenslide.pipelines.embedding.work import Piece, Unit, blame, failed
+from eigenslide.pipelines.embedding.work import Piece, Unit, failed
 from eigenslide.pipelines.slides import estimate_file_stain, open_slide, plan_tiles
 from eigenslide.pipelines.sources import SlideSource, content_digest
 from eigenslide.store.locations import write_file
@@ -20,11 +21,16 @@ from eigenslide.store.records import SlideRecord
 
 Todo = tuple[SlideSource, SlideRecord]
 
+# Each unit becomes a fragment, and every commit lists all fragments.
+UNITS_PER_JOB = 20_000
+
 
 @dataclass(frozen=True)
 class Planner:
     tiling: Tiling
-    unit_tiles: int
+    least_unit_tiles: int
+    most_unit_tiles: int
+    job_slides: int
     side_uris: Sequence[str]
     attempts: Attempts
 
@@ -52,9 +58,14 @@ class Planner:
             plan_each,
             give_up=lambda todo: settled.append(failed(todo[1], CRASHED)),
         )
-        units = pack(slides, self.unit_tiles) or [Unit()]
+        units = pack(slides, self.unit_tiles([len(slide.run) for slide in slides])) or [Unit()]
         units[0].settled, units[0].planning_s = settled, time.perf_counter() - started
         return units
+
+    def unit_tiles(self, slide_tiles: Sequence[int]) -> int:
+        """Units grow with the job, which is taken to hold slides of these sizes throughout."""
+        job_tiles = sum(slide_tiles) * self.job_slides // max(len(slide_tiles), 1)
+        return min(max(self.least_unit_tiles, job_tiles // UNITS_PER_JOB), self.most_unit_tiles)
 
 
 def plan_slide(source: SlideSource, record: SlideRecord, tiling: Tiling) -> tuple[Piece, bytes]:

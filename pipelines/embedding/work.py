@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 
 from eigenslide.pipelines.embedding.tile_runs import TileRun
 from eigenslide.pipelines.encoders import EncoderSpec
-from eigenslide.store.errors import EigenslideError, JobError, SlideError
+from eigenslide.store.errors import SlideError
 from eigenslide.store.feature_set import FeatureSet, Staged
-from eigenslide.store.locations import is_remote
 from eigenslide.store.records import SlideRecord
 
 MOST_LOST_SHARE = 0.05
@@ -75,17 +74,6 @@ class Receipt:
 def failed(record: SlideRecord, reason: str) -> SlideRecord:
     change = {"state": "failed", "reason": reason, "tiles": 0, "tiles_lost": 0}
     return record.model_copy(update=change)
-
-
-def blame(record: SlideRecord, error: Exception) -> SlideRecord:
-    """The record of a slide that raised `error`. Errors of other causes are raised again."""
-    if isinstance(error, SlideError):
-        return failed(record, str(error))
-    if isinstance(error, EigenslideError):
-        raise error
-    if type(error) is OSError and is_remote(record.source):
-        raise JobError(f"can't read {record.source}: {error}") from error
-    return failed(record, f"it can't be read ({type(error).__name__}: {error})")
 
 
 def check_losses(record: SlideRecord) -> None:

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from eigenslide.pipelines.embedding.attempts import CRASHED, Attempts
+from eigenslide.pipelines.embedding.blame import blame
 from eigenslide.pipelines.embedding.streaming import Clock, Encoded, Streamer
 from eigenslide.pipelines.embedding.work import (
     Part,
@@ -14,7 +15,6 @@ from eigenslide.pipelines.embedding.work import (
     Receipt,
     Target,
     Unit,
-    blame,
     check_losses,
     failed,
 )

@@ -60,6 +60,7 @@ class Traces:
         for slide_id in self.owners:
             remove_file(mask_uri(features.side_uri, slide_id))
         remove_folder(features.derived.uri)
+        remove_folder(features.search_uri)
         features.refresh_indices()
         return sorted(tags)
 

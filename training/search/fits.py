@@ -11,6 +11,7 @@ from threadpoolctl import threadpool_limits
 
 from eigenslide.store.errors import EigenslideError
 from eigenslide.store.feature_set import FeatureSet
+from eigenslide.store.outages import storage_errors
 from eigenslide.training.aggregators.bags import Array
 from eigenslide.training.aggregators.base import Aggregator
 from eigenslide.training.aggregators.summaries import Summary, merge
@@ -71,7 +72,7 @@ def run_fit(job: Job, fit: Fit, summaries: Summaries, *, device: str = "cpu") ->
     bags = Lazy(len(train), lambda i: summaries.of(summary, job.sources[train[i]]))
     probabilities = np.empty((len(held_out), job.draws, job.n_classes))
     try:
-        with threadpool_limits(1):
+        with threadpool_limits(1), storage_errors():
             aggregator.fit(bags, job.labels[train], seed=job.seed + fit.fold, device=device)
             for row, patient in enumerate(held_out.tolist()):
                 probabilities[row] = aggregator.predict(summaries.of(summary, job.sources[patient]))

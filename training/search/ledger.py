@@ -7,11 +7,12 @@ from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import load_file
+from safetensors import SafetensorError
+from safetensors.numpy import load
 
 from eigenslide.store.layout import short_hash
-from eigenslide.store.locations import write_file
+from eigenslide.store.locations import is_remote, list_files, read_file, write_file
+from eigenslide.store.workspace import Workspace
 from eigenslide.training.aggregators.bags import Array
 from eigenslide.training.aggregators.base import Aggregator
 from eigenslide.training.aggregators.registry import aggregator_class
@@ -19,16 +20,23 @@ from eigenslide.training.evaluation.metrics import Patients, discrimination
 from eigenslide.training.search.fits import OUT_OF_FOLD, Fit, Job, Outcome
 
 
+def ledger_folder(job: Job, workspace: Workspace) -> str:
+    """Beside features on S3, so that a driver on any machine resumes; else in the workspace."""
+    uri = job.features.search_uri
+    return uri if is_remote(uri) else str(workspace.folder("search"))
+
+
 class Ledger:
     """The outcomes of one search. A fit from an earlier run counts once it has been recalled."""
 
-    def __init__(self, job: Job, folder: Path) -> None:
+    def __init__(self, job: Job, folder: str | Path) -> None:
         self.job = job
         self.aurocs: dict[Fit, float] = {}
         """Every settled fit's AUROC on its fold. NaN if that is undefined, or the fit failed."""
         self.failures: dict[int, str] = {}
         self.fitted = 0
-        self._folder = folder / _data_key(job)
+        self._folder = f"{folder}/{_data_key(job)}"
+        self._saved = {file.base_name for file in list_files(self._folder)}
         code = {name: _code_key(name) for name in {c.aggregator for c in job.configurations}}
         self._names = [
             short_hash(c.model_dump_json(), code[c.aggregator]) for c in job.configurations
@@ -37,16 +45,9 @@ class Ledger:
 
     def recall(self, fit: Fit) -> bool:
         """Settle a fit from its file, if there is a whole one."""
-        with (
-            suppress(FileNotFoundError, SafetensorError),
-            safe_open(self._file(fit), "np") as saved,
-        ):
-            probabilities = self._probabilities[fit] = saved.get_tensor(OUT_OF_FOLD)
-            labels = self.job.labels[self.job.folds == fit.fold]
-            together = np.zeros_like(labels)
-            self.aurocs[fit] = discrimination(probabilities, Patients(labels, together, together))[
-                0
-            ]
+        if self._name(fit) in self._saved:
+            with suppress(SafetensorError):
+                self._settle(fit, self._read(fit)[OUT_OF_FOLD])
         return fit in self.aurocs
 
     def record(self, fit: Fit, outcome: Outcome) -> None:
@@ -56,8 +57,8 @@ class Ledger:
             self.failures.setdefault(fit.configuration, outcome.failure)
             self.aurocs[fit] = np.nan
         else:
-            write_file(str(self._file(fit)), outcome.content)
-            self.recall(fit)
+            write_file(f"{self._folder}/{self._name(fit)}", outcome.content)
+            self._settle(fit, load(outcome.content)[OUT_OF_FOLD])
 
     def folds_done(self, configuration: int) -> list[int]:
         folds = range(self.job.n_folds)
@@ -72,12 +73,21 @@ class Ledger:
         return probabilities
 
     def weights(self, fit: Fit) -> dict[str, Array]:
-        saved = load_file(self._file(fit))
+        saved = self._read(fit)
         del saved[OUT_OF_FOLD]
         return saved
 
-    def _file(self, fit: Fit) -> Path:
-        return self._folder / f"{self._names[fit.configuration]}-{fit.fold}.safetensors"
+    def _settle(self, fit: Fit, probabilities: Array) -> None:
+        self._probabilities[fit] = probabilities
+        labels = self.job.labels[self.job.folds == fit.fold]
+        together = np.zeros_like(labels)
+        self.aurocs[fit] = discrimination(probabilities, Patients(labels, together, together))[0]
+
+    def _read(self, fit: Fit) -> dict[str, Array]:
+        return load(read_file(f"{self._folder}/{self._name(fit)}") or b"")
+
+    def _name(self, fit: Fit) -> str:
+        return f"{self._names[fit.configuration]}-{fit.fold}.safetensors"
 
 
 def _data_key(job: Job) -> str:

@@ -1,11 +1,14 @@
 """Running what a search still needs on Ray: the summaries, then the fits."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from threadpoolctl import threadpool_limits
 
-from eigenslide.pipelines.cluster import connected, nodes, require_resources, require_shared
+from eigenslide.pipelines.cluster import connected, nodes, require_resources
+from eigenslide.pipelines.shared_paths import require_shared_store
+from eigenslide.pipelines.stalls import no_room, silent_storage
 from eigenslide.store.feature_set import FeatureSet
+from eigenslide.store.outages import storage_errors
 from eigenslide.store.progress import track
 from eigenslide.training.aggregators.summaries import Summary, Tiles
 from eigenslide.training.search.fits import Job
@@ -28,7 +31,7 @@ def run_search(plan: Plan, ledger: Ledger, *, gpus_per_fit: float | None, memory
 
         gpus = _default_gpus(job) if gpus_per_fit is None else gpus_per_fit
         require_resources(cpus=1, gpus=gpus)
-        require_shared(job.features.store_uri, what="the store")
+        require_shared_store(job.features.store_uri)
         _prepare_summaries(job)
         slots = [int(min(node.cpus, node.gpus / gpus) if gpus else node.cpus) for node in nodes()]
         budget_bytes = memory_gb * 1e9 / max(slots)
@@ -50,15 +53,29 @@ def _prepare_summaries(job: Job) -> None:
     tasks = min(len(job.sources), _TASKS_PER_CPU * int(sum(node.cpus for node in nodes())))
     prepare = ray.remote(num_cpus=1)(_prepare)
     running = [prepare.remote(job.features, summaries, job.sources[i::tasks]) for i in range(tasks)]
-    with track("Summarising", total=len(job.sources), unit="patients") as meter:
-        while running:
-            finished, running = ray.wait(running)
-            meter.advance(ray.get(finished[0]))
+
+    def waiting_for() -> str:
+        return silent_storage([job.features.uri]) or no_room(cpus=1) or "a large patient's summary"
+
+    total = len(job.sources)
+    try:
+        with track("Summarising", total=total, unit="patients", waiting_for=waiting_for) as meter:
+            while running:
+                (task,), _ = ray.wait(running)
+                if (patient := next(task, None)) is None:
+                    running.remove(task)
+                else:
+                    meter.advance(ray.get(patient))
+    finally:
+        for task in running:
+            ray.cancel(task)
 
 
-def _prepare(features: FeatureSet, wanted: Sequence[Summary], sources: Sequence[Source]) -> int:
-    summaries = Summaries(features)
-    with threadpool_limits(1):
+def _prepare(
+    features: FeatureSet, wanted: Sequence[Summary], sources: Sequence[Source]
+) -> Iterator[int]:
+    with threadpool_limits(1), storage_errors():
+        summaries = Summaries(features)
         for source in sources:
             summaries.prepare(wanted, source)
-    return len(sources)
+            yield 1

@@ -19,6 +19,7 @@ from ray.exceptions import RayTaskError
 from ray.tune.experiment import Trial
 from ray.tune.search import Searcher
 
+from eigenslide.pipelines.stalls import silent_storage, state_of_actors
 from eigenslide.store.errors import EigenslideError, JobError
 from eigenslide.store.progress import Meter, track
 from eigenslide.training.search.fits import Fit, Outcome, run_fit
@@ -45,6 +46,11 @@ def run_trials(plan: Plan, ledger: Ledger, *, gpus: float, slots: int, budget_by
             fit, device = Fit(**self.config), "cuda" if gpus else "cpu"
             return {"done": True, "outcome": run_fit(self.job, fit, self.summaries, device=device)}
 
+    def waiting_for() -> str:
+        return silent_storage([ledger.job.features.uri]) or state_of_actors(
+            Fitter.__name__, cpus=1, gpus=gpus, starting="a worker to start"
+        )
+
     switches = {
         # The newer output prints a banner even when it is told to be silent.
         "RAY_AIR_NEW_OUTPUT": "0",
@@ -58,7 +64,9 @@ def run_trials(plan: Plan, ledger: Ledger, *, gpus: float, slots: int, budget_by
         _environment(switches),
         _clean_exit(),
         tempfile.TemporaryDirectory(prefix="eigenslide-tune-") as scratch,
-        track("Fitting", total=plan.total - len(ledger.aurocs), unit="fits") as meter,
+        track(
+            "Fitting", total=plan.total - len(ledger.aurocs), unit="fits", waiting_for=waiting_for
+        ) as meter,
     ):
         tune.run(
             Fitter,

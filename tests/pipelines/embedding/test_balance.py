@@ -71,7 +71,7 @@ def test_actors_fit_their_nodes(nodes, settings, expected):
 ON_LOGICAL_GPUS = """
 import json, os, time
 from eigenslide.pipelines.cluster import connected, nodes
-from eigenslide.pipelines.embedding.job import stream_receipts
+from eigenslide.pipelines.embedding.receipts import stream_receipts
 from eigenslide.pipelines.embedding.placement import place
 from eigenslide.pipelines.settings import SlideSettings
 
@@ -86,7 +86,8 @@ class Witness:
 
 with connected():
     placement = place(nodes(), SlideSettings(gpus_per_actor=0.5))
-    print(json.dumps(list(stream_receipts(["slide"], OneHugeSlide(), Witness, placement))))
+    stream = stream_receipts(["slide"], OneHugeSlide(), Witness, placement, when_idle=lambda: None)
+    print(json.dumps(list(stream)))
 """
 
 
