@@ -83,7 +83,9 @@ def feature_set_names(settings: RecipeSettings) -> list[str]:
 
 def encoders_of(settings: RecipeSettings) -> list[EncoderSpec]:
     return [
-        resolve_encoder(name, weights=settings.weights, pooling=settings.pooling)
+        resolve_encoder(
+            name, weights=settings.weights, pooling=settings.pooling, tile_px=settings.tile_px
+        )
         for name in settings.encoder
     ]
 
@@ -105,6 +107,8 @@ def tiling_of(settings: RecipeSettings) -> Tiling:
 
 
 def recipe_of(encoder: EncoderSpec, tiling: Tiling) -> Recipe:
+    if encoder.encoding.library == "pixels":
+        return Recipe(width=encoder.width, tiling=tiling, encoding=encoder.encoding, holds="pixels")
     return Recipe(width=encoder.width, tiling=tiling, encoding=encoder.encoding)
 
 

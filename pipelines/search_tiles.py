@@ -23,6 +23,8 @@ class Matches(Frozen):
 def store_search(settings: SearchSettings) -> Matches:
     """The tiles most like a stored tile or an image, across the cohort."""
     features = FeatureStore.of(settings).open(settings.features)
+    if features.recipe.holds == "pixels":
+        raise InputError(f"{features.name!r} holds pixels; search a set that an encoder made")
     match settings.image, settings.slide, settings.x, settings.y:
         case str(image), None, None, None:
             vector = _encoded(image, features, settings.weights)

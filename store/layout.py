@@ -7,6 +7,7 @@ therefore committed, versioned and deleted with those tiles, and can never disag
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -40,7 +41,9 @@ class Tiles:
     """The image that each pre-cut tile came from."""
 
 
-def vector_dtype(recipe: Recipe) -> type[np.float16] | type[np.float32]:
+def vector_dtype(recipe: Recipe) -> type[Any]:
+    if recipe.holds == "pixels":
+        return np.uint8
     # Half precision would move probabilities across thresholds and the edges of histogram bins.
     return np.float32 if recipe.holds == "probabilities" else np.float16
 
@@ -49,8 +52,10 @@ def storable(vectors: NDArray[np.floating], recipe: Recipe) -> NDArray[np.floati
     """The vectors in the store's precision. What would not survive it is refused."""
     if vectors.ndim != 2 or vectors.shape[1] != recipe.width:
         raise SlideError(f"its vectors have shape {vectors.shape}, not (tiles, {recipe.width})")
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", invalid="ignore"):
         stored: NDArray[np.floating] = vectors.astype(vector_dtype(recipe), copy=False)
+    if recipe.holds == "pixels" and not np.array_equal(stored, vectors):
+        raise SlideError("its pixels are not all whole numbers from 0 to 255")
     if not np.isfinite(stored).all():
         raise SlideError("its vectors hold NaN, or values beyond half precision (±65,504)")
     return stored

@@ -40,7 +40,7 @@ class Bag:
     """All tiles of one patient or slide, ordered by slide and then by tile."""
 
     features: NDArray[np.floating]
-    """(N, D). Half precision, or single for tile probabilities."""
+    """(N, D). Half precision, single for tile probabilities, or uint8 for pixels."""
     coords: NDArray[np.int32]
     """(N, 2): x and y of each top-left corner, in level-0 pixels."""
     slide_ids: tuple[str, ...]

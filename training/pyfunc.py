@@ -1,6 +1,7 @@
 """A trained model in MLflow's `pyfunc` form, saved as code and data, without pickle."""
 
 import tempfile
+import warnings
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -62,7 +63,8 @@ def save_pyfunc(model: TrainedModel, folder: Path) -> None:
         inputs.append(ColSpec(AnyType(), model.prior.column, required=False))
     outputs = [ColSpec(kind, name) for name, kind in _OUTPUTS.items()]
     example = {"patient_id": ["example"], "vector": [[0.5] * model.recipe.width]}
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*An input example was not provided")
         model.save(Path(scratch))
         entry = Path(scratch, "patient_scorer.py")
         entry.write_text(_ENTRY, "utf-8")
@@ -71,6 +73,7 @@ def save_pyfunc(model: TrainedModel, folder: Path) -> None:
             python_model=str(entry),
             artifacts={name: f"{scratch}/{name}" for name in (SPEC_FILE, WEIGHTS_FILE)},
             signature=ModelSignature(Schema([*inputs]), Schema([*outputs])),
-            input_example=pd.DataFrame(example),
+            # One region would be three million numbers, which MLflow checks one by one.
+            input_example=None if model.recipe.holds == "pixels" else pd.DataFrame(example),
             pip_requirements=[f"eigenslide=={version('eigenslide')}"],
         )

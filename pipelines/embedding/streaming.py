@@ -16,6 +16,7 @@ from eigenslide.pipelines.encoders import Encoder
 from eigenslide.pipelines.slides import TileBatch
 
 FEWEST_CHUNK_TILES = 64
+MOST_CHUNK_VALUES = 2**24
 
 
 @dataclass
@@ -72,7 +73,9 @@ class Streamer:
         """Each encoder comes with the side of its input and the width of its output."""
         self._encoders = encoders
         self._sizes = sorted({input_px for _, input_px, _ in encoders})
-        self._chunk_tiles = max(FEWEST_CHUNK_TILES, *(e.batch_size for e, _, _ in encoders))
+        wanted = max(FEWEST_CHUNK_TILES, *(e.batch_size for e, _, _ in encoders))
+        widest = max(width for _, _, width in encoders)
+        self._chunk_tiles = max(1, min(wanted, MOST_CHUNK_VALUES // widest))
         self._lanes = ThreadPoolExecutor(max(encoder.lanes for encoder, _, _ in encoders))
         self._readers = ThreadPoolExecutor(threads + 1)
 

@@ -13,9 +13,11 @@ from eigenslide.store.errors import InputError
 from eigenslide.training.aggregators.registry import BUILT_IN, aggregator_class
 
 pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("one_thread")]
-every = pytest.mark.parametrize("name", sorted(set(BUILT_IN) - {"constant"}))
+# The network on pixels needs images, and has the same checks in test_idh1.py.
+ON_VECTORS = set(BUILT_IN) - {"idh1"}
+every = pytest.mark.parametrize("name", sorted(ON_VECTORS - {"constant"}))
 learners = pytest.mark.parametrize(
-    "name", sorted(set(BUILT_IN) - {"counting", "averaging", "constant"})
+    "name", sorted(ON_VECTORS - {"counting", "averaging", "constant"})
 )
 class_counts = pytest.mark.parametrize("n_classes", [2, 3])
 
