@@ -20,8 +20,9 @@ TABLE_SUFFIXES = (
 
 _MISSING = re.compile(
     r"|[-–—−?.]+|n[./]?a\.?|<na>|nan|nat|null|none|\\n|n[./]?d\.?|unk(nown)?|missing|undefined"
-    r"|pending|discrepancy|no data|un(available|specified)"
-    r"|not (applicable|assessed|available|determined|done|evaluable|evaluated|known|performed"
+    r"|pending|discrepancy|no (data|result)|un(available|specified)"
+    r"|(not |non-?|un)(assessable|evaluable|interpretable)"
+    r"|not (applicable|assessed|available|determined|done|evaluated|known|performed"
     r"|recorded|reported|specified|tested)"
     r"|#(n/a|value!|ref!|div/0!|name\?|num!|null!)"
 )

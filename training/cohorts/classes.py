@@ -19,10 +19,11 @@ _POSITIVE = re.compile(
 )
 # MSI-L counts as stable, as in the revised Bethesda guidelines.
 _NEGATIVE = re.compile(
-    r"0|-1|no|mss|msi( ?l| low)|p ?mmr|mmr ?p|.*-|non.*|not? .*|nodriver"
+    r"0|no|mss|msi( ?l| low)|p ?mmr|mmr ?p|.*-|nodriver"
     r"|(.* )?(neg|negative|wt|wild ?type|absent|low|proficient|stable|unmethylated|normal"
     r"|benign|control)( tissue)?"
 )
+_NEGATED = re.compile(r"(?:non ?|not? )(.*)")
 
 
 class Labelling(NamedTuple):
@@ -104,7 +105,7 @@ def _two_groups(found: list[str], settings: LabelSettings) -> tuple[list[str], l
         raise InputError(
             f"column {settings.target!r} has only {some_of(found)}; no second class is left"
         )
-    plainly_negative = all(_polarity(value) < 0 for value in rest)
+    plainly_negative = all(_is_plainly_negative(value, positive) for value in rest)
     if len(rest) > 1 and not (positive and (negative or plainly_negative)):
         named, other = ("positive", "negative") if positive else ("negative", "positive")
         raise InputError(
@@ -115,9 +116,21 @@ def _two_groups(found: list[str], settings: LabelSettings) -> tuple[list[str], l
     return negative or rest, positive or rest
 
 
-def _polarity(value: str) -> int:
+def _is_plainly_negative(value: str, positive: Sequence[str]) -> bool:
+    """`non-MSI` is. `not sequenced` isn't, and nor is -1, which beside 0 often means unknown."""
     key = value_key(value)
-    return -1 if _NEGATIVE.fullmatch(key) else 1 if _POSITIVE.fullmatch(key) else 0
+    if negated := _NEGATED.fullmatch(key):
+        denied = negated[1]
+        return key == "none" or denied in map(value_key, positive) or _polarity(denied) > 0
+    return _NEGATIVE.fullmatch(key) is not None
+
+
+def _polarity(value: str) -> int:
+    """Which of two classes a name suggests: 1 for the positive, -1 for the negative, else 0."""
+    key = value_key(value)
+    if key == "-1" or _NEGATIVE.fullmatch(key) or _NEGATED.fullmatch(key):
+        return -1
+    return 1 if _POSITIVE.fullmatch(key) else 0
 
 
 def order_classes(

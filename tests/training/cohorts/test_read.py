@@ -57,6 +57,17 @@ def test_classes_end_with_the_positive_one(read, labels, options, counts):
     assert list(read(labelled(*labels), **options).class_counts().items()) == list(counts.items())
 
 
+@pytest.mark.parametrize("value", ["not sequenced", "non-informative", "no tissue", "-1"])
+def test_a_value_that_only_sounds_negative_is_not_pooled(read, value):
+    with pytest.raises(InputError, match="--negative"):
+        read(labelled("1", "0", value), positive="1")
+
+
+def test_a_denial_of_the_positive_class_is_pooled_and_a_failed_test_is_left_out(read):
+    cohort = read(labelled("V600E", "WT", "non-V600E", "Not assessable"), positive="V600E")
+    assert cohort.class_counts() == {"WT or non-V600E": 2, "V600E": 1}
+
+
 def test_choices_are_stated(read):
     assert "'a' is the positive class, being the rarer" in read(labelled("a", "b", "b")).notes[0]
     pooled = read(labelled("MSI-H", "MSI-L", "MSS"), positive="MSI-H")
