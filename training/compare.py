@@ -45,6 +45,8 @@ class Calls:
     labels: Array
     probabilities: Array
     predictions: Array
+    many_classes: bool
+    """`probabilities` are then of whichever class was predicted."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,12 @@ def compare(settings: CompareSettings) -> Comparison:
     if a is None or b is None:
         raise InputError("a model without a test split can only be compared with another model")
     _require_same_patients(a, b)
-    positive = _positive_class(settings.positive, a, first.classes or second.classes)
+    if (a.predictions.shape[1] > 1) != (b.predictions.shape[1] > 1):
+        raise InputError(
+            "one of the two was scored on size-matched sub-bags and the other on whole bags, "
+            "which hold more evidence; tune both with the same --bag-size"
+        )
+    positive = _positive_class(settings.positive, [(a, first.classes), (b, second.classes)])
     tests, notes = _on_patients(a, b, positive), []
     if not held_out:
         notes.append("out-of-fold scores flatter each search's winner; a test split would not")
@@ -155,22 +162,35 @@ def _require_same_patients(a: Calls, b: Calls) -> None:
         )
 
 
-def _positive_class(named: str | None, calls: Calls, classes: tuple[str, ...]) -> str | None:
+def _positive_class(named: str | None, both: list[tuple[Calls, tuple[str, ...]]]) -> str | None:
     """The class whose probability the sheets hold. None past two classes, where it varies."""
-    labels = sorted({*calls.labels.tolist()})
-    if len(classes or labels) > 2:
+    labels = sorted({*both[0][0].labels.tolist()})
+    if len(labels) > 2 or any(calls.many_classes for calls, _ in both):
         return None
-    if classes:
-        return classes[1]
-    if named is None and len(np.unique(calls.predictions)) == 2:
-        return str(calls.predictions.flat[calls.probabilities.argmax()])
-    if named not in labels:
+    shown = {
+        classes[1] if classes else str(calls.predictions.flat[calls.probabilities.argmax()])
+        for calls, classes in both
+        if classes or len(np.unique(calls.predictions)) == 2
+    }
+    if len(shown) > 1:
+        raise InputError(
+            f"the two give probabilities of different classes, {some_of(sorted(shown))}; "
+            "tune both with the same --positive"
+        )
+    if shown and named not in (None, *shown):
+        raise InputError(f"the probabilities are those of {some_of(shown)}; omit --positive")
+    if not shown and named not in labels:
         raise InputError(f"pass --positive with the positive class, one of {some_of(labels)}")
-    return named
+    return next(iter(shown), named)
 
 
 def _evidence(location: str, workspace: Workspace) -> Evidence:
     if not location.startswith("models:"):
+        if Path(location).is_dir():
+            raise InputError(
+                f"{location!r} is a folder; give models:/NAME/VERSION, or run `evaluate --out` "
+                "with the model and give that file"
+            )
         return Evidence(_calls(read_table(location, wanted=["patient_id", "label"])))
     model = load_model(location, workspace)
     with mlflow_client(workspace) as client, tempfile.TemporaryDirectory() as scratch:
@@ -193,6 +213,8 @@ def _calls(sheet: Table) -> Calls:
     ids, labels, texts, predictions = (
         np.array(sheet.cells(name)) for name in ("patient_id", "label", "probability", "prediction")
     )
+    if not len(ids):
+        raise InputError(f"{sheet.source} scores no patient; write it with `evaluate --out`")
     patients, counts = np.unique(ids, return_counts=True)
     if np.ptp(counts) or (counts[0] > 1 and not sheet.find("draw")):
         raise InputError(f"{sheet.source} scores {str(patients[counts.argmax()])!r} more than once")
@@ -200,5 +222,10 @@ def _calls(sheet: Table) -> Calls:
         probabilities = np.char.replace(texts, ",", ".").astype(float)
     except ValueError as error:
         raise InputError(f"{sheet.source} has a probability that is no number: {error}") from None
+    if not (finite := np.isfinite(probabilities)).all():
+        raise InputError(f"{sheet.where(int(finite.argmin()))}: the probability is no number")
+    many_classes = sum(name.startswith("probability_") for name in sheet.columns) > 2
     rows = np.argsort(ids, kind="stable").reshape(len(patients), -1)
-    return Calls(patients.tolist(), labels[rows[:, 0]], probabilities[rows], predictions[rows])
+    return Calls(
+        patients.tolist(), labels[rows[:, 0]], probabilities[rows], predictions[rows], many_classes
+    )

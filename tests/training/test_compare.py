@@ -49,3 +49,34 @@ def test_files_are_matched_by_patient(tmp_path):
     assert accuracy.p_value == pytest.approx(2 / 1024)
     with pytest.raises(InputError, match="only one of the two was scored on '019'"):
         eigenslide.compare(good, write("short.csv", [0.9, 0.1] * 10, range(19)))
+
+
+SCORES = "patient_id,label,probability,prediction / a,y,.9,y / b,y,.8,y / c,n,.2,n / d,n,.1,n"
+HEADER, *ROWS = SCORES.split(" / ")
+
+
+def compare_with(tmp_path, text, **options):
+    for name, content in (("a.csv", SCORES), ("b.csv", text)):
+        (tmp_path / name).write_text(content.replace(" / ", "\n"))
+    return eigenslide.compare(tmp_path / "a.csv", tmp_path / "b.csv", **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        (HEADER, {}, "scores no patient"),
+        (SCORES.replace(".8", "nan"), {}, "line 3"),
+        (SCORES.replace(".2", ".99"), {}, "different classes"),
+        (SCORES, {"positive": "n"}, "omit --positive"),
+        (f"{HEADER},draw / " + " / ".join(f"{r},{d}" for r in ROWS for d in "01"), {}, "sub-bags"),
+    ],
+)
+def test_scores_that_cannot_be_compared_are_refused(tmp_path, text, options, message):
+    with pytest.raises(InputError, match=message):
+        compare_with(tmp_path, text, **options)
+
+
+def test_a_model_of_three_classes_has_no_delong_test_on_a_cohort_of_two(tmp_path):
+    header = f"{HEADER},probability_y,probability_n,probability_z"
+    found = compare_with(tmp_path, " / ".join([header, *(f"{row},.5,.3,.2" for row in ROWS)]))
+    assert [each.test for each in found.tests] == ["McNemar"]
