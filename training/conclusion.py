@@ -20,6 +20,7 @@ from eigenslide.training.settings import TuneSettings
 from eigenslide.training.sheets import fold_sheet, leaderboard_sheet, score_sheet
 
 NOTABLE_AUROC_LOSS = 0.02
+NOTABLE_HOSPITAL_AUROC = 0.65
 
 
 def conclude(
@@ -56,6 +57,8 @@ def conclude(
         problem, choice, ledger.out_of_fold(best), settings
     )
     _note_harmful_prior(cv, notes)
+    if not settings.hospital_folds:
+        _note_telling_hospital(cv, notes)
     test = None
     if len(problem.test):
         test, sheets["test"] = score_held_out(model, job.features, problem.test, settings, notes)
@@ -93,11 +96,15 @@ def _complete(ledger: Ledger, notes: Notes) -> list[int]:
 
 def _lineage(seen: Sample, features: FeatureSet) -> Lineage:
     ids = seen.cohort.patient_ids
+    patients = {fingerprint(loose_id(patient)) for patient in ids}
+    slides = {fingerprint(content) for patient in ids for content in seen.contents(patient)}
+    if learned := features.recipe.folds:
+        patients, slides = patients.union(learned.patients), slides.union(learned.slides)
     return Lineage(
         features=features.name,
         store_tag=str(features.tag),
-        patients=tuple(sorted(fingerprint(loose_id(patient)) for patient in ids)),
-        slides=tuple(sorted({fingerprint(c) for patient in ids for c in seen.contents(patient)})),
+        patients=tuple(sorted(patients)),
+        slides=tuple(sorted(slides)),
     )
 
 
@@ -126,4 +133,12 @@ def _note_harmful_prior(cv: Scores, notes: Notes) -> None:
     if alone and cv.auroc and cv.auroc < alone - NOTABLE_AUROC_LOSS:
         notes.add(
             f"the prior lowers the AUROC from {alone:.2f} to {cv.auroc:.2f}; try --prior none"
+        )
+
+
+def _note_telling_hospital(cv: Scores, notes: Notes) -> None:
+    if (alone := cv.shortcuts.hospital) and alone >= NOTABLE_HOSPITAL_AUROC:
+        notes.add(
+            f"hospital alone predicts the label with AUROC {alone:.2f}, so the estimate may not "
+            "hold at a new hospital; --hospital-folds gives one that does"
         )

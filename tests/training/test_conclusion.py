@@ -56,6 +56,18 @@ def test_telling_sizes_in_the_test_split_alone_cannot_lift_its_score(tmp_path):
     assert covers_chance(found.test)
 
 
+def test_a_telling_hospital_is_named_and_its_folds_take_the_clue_away(tmp_path):
+    hospitals = np.arange(100) % WIDTH
+    labels = LABELS ^ (np.random.default_rng(0).random(100) < 0.1)
+    stains = 2 * np.eye(WIDTH)[hospitals]
+    bags = np.add(shifted_bags(labels, 4, shift=0), stains[:, None])
+    cohort = write_cohort(tmp_path, bags, labels, h=hospitals) | {"hospital_column": "h"}
+    _, mixed, _ = search_here(cohort, set={"C": 10})
+    assert not covers_chance(mixed.cv)
+    assert "--hospital-folds" in mixed.notes[-1]
+    assert covers_chance(search_here(cohort, set={"C": 10}, hospital_folds=True)[1].cv)
+
+
 @pytest.mark.parametrize("search", ["grid", "optuna"])
 def test_fifty_trials_on_noise_report_chance(tmp_path, search):
     cohort = write_cohort(tmp_path, shifted_bags(LABELS, 4, shift=0, seed=1), LABELS)

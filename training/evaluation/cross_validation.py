@@ -68,12 +68,12 @@ def choose_and_estimate(
         winner=winner,
         decision=rule.fit(out_of_fold[winner], patients, np.ones(len(patients))),
         selection_aurocs=aurocs,
-        estimate=_averaged(with_prior, int(unseen.sum())),
-        estimate_without_prior=_averaged(without_prior, int(unseen.sum())),
+        estimate=_averaged(with_prior, patients.take(unseen)),
+        estimate_without_prior=_averaged(without_prior, patients.take(unseen)),
     )
 
 
-def _averaged(measured: Sequence[dict[str, Array]], patients: int) -> Metrics:
+def _averaged(measured: Sequence[dict[str, Array]], patients: Patients) -> Metrics:
     samples = {name: np.array([each[name][0] for each in measured]) for name in METRICS}
     means = {
         name: np.nan if np.isnan(values).all() else float(np.nanmean(values))

@@ -66,9 +66,7 @@ def with_intervals(calls: Calls, patients: Patients, *, bootstraps: int, seed: i
     """The metrics of a fixed model, with percentile intervals."""
     point = measure(calls, patients, np.ones((1, len(patients))))
     samples = measure(calls, patients, resamples(len(patients), bootstraps, seed))
-    return reported(
-        {name: float(value[0]) for name, value in point.items()}, samples, len(patients)
-    )
+    return reported({name: float(value[0]) for name, value in point.items()}, samples, patients)
 
 
 def by_hospital(
@@ -86,14 +84,30 @@ def by_hospital(
     }
 
 
-def reported(point: Mapping[str, float], samples: Mapping[str, Array], patients: int) -> Metrics:
+def reported(
+    point: Mapping[str, float], samples: Mapping[str, Array], patients: Patients
+) -> Metrics:
     values = {name: defined(point[name]) for name in METRICS}
     intervals = {
-        name: tuple(np.nanpercentile(samples[name], INTERVAL_PERCENTILES))
+        name: _interval(name, samples[name], patients.labels)
         for name, value in values.items()
         if value is not None and not np.isnan(samples[name]).all()
     }
-    return Metrics.model_validate({"patients": patients, "intervals": intervals, **values})
+    return Metrics.model_validate({"patients": len(patients), "intervals": intervals, **values})
+
+
+def _interval(metric: str, samples: Array, labels: Array) -> tuple[float, float]:
+    """Resampling patients who were all called rightly gives 1 to 1, however few they are.
+
+    The lower end is then the exact one (Clopper and Pearson 1934) for that many successes.
+    """
+    low, high = np.nanpercentile(samples, INTERVAL_PERCENTILES)
+    if np.isclose(low, 1):
+        counts = np.unique(labels, return_counts=True)[1]
+        of_two = {"specificity": counts[0], "sensitivity": counts[-1]} if len(counts) == 2 else {}
+        successes = {"accuracy": len(labels), **of_two}.get(metric, counts.min())
+        low = (INTERVAL_PERCENTILES[0] / 100) ** (1 / successes)
+    return low, high
 
 
 def defined(value: float) -> float | None:

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import binomtest
 from sklearn import metrics as sk
 
 from eigenslide.training.evaluation.metrics import Calls, Patients, measure
@@ -68,3 +69,11 @@ def test_an_undefined_metric_is_none(label, kept):
     assert (found.auroc, found.auprc, found.kappa, found.balanced_accuracy) == (None,) * 4
     assert getattr(found, kept) == 0.5
     assert "auroc" not in found.intervals
+
+
+def test_a_few_patients_called_rightly_do_not_give_certainty():
+    labels = [0] * 20 + [1] * 3
+    found = with_intervals(calls_of(labels), patients_of(labels), bootstraps=50, seed=0)
+    for metric, successes in {"sensitivity": 3, "specificity": 20, "auroc": 3}.items():
+        exact = binomtest(successes, successes).proportion_ci()
+        assert found.intervals[metric] == pytest.approx(tuple(exact))
