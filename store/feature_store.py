@@ -48,7 +48,7 @@ class FeatureStore:
         """The named feature set, or without a name all of them."""
         if name is None and not self.names():
             raise InputError(f"there are no feature sets in {self.uri}; check --workspace")
-        return [self.open(each) for each in ([name] if name else self.names())]
+        return [self.open(each) for each in (self.names() if name is None else [name])]
 
     def create(self, name: str, recipe: Recipe) -> FeatureSet:
         """The feature set of this name, made if it is new. One with another recipe is refused."""

@@ -1,11 +1,10 @@
 """The slides that gave no tiles: those without tissue, and those that failed."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import pyarrow as pa
 
 from eigenslide.store.lance_tables import create_table, open_table
-from eigenslide.store.layout import one_of
 from eigenslide.store.records import SlideRecord
 
 _SCHEMA = pa.schema({"slide_id": pa.string(), "slide": pa.string()})
@@ -17,10 +16,13 @@ class Outcomes:
     def __init__(self, uri: str) -> None:
         self.uri = uri
 
-    def read(self) -> dict[str, SlideRecord]:
+    def entries(self) -> list[SlideRecord]:
         table = open_table(self.uri)
-        entries = table.to_table()["slide"].to_pylist() if table is not None else []
-        return {record.slide_id: record for record in map(SlideRecord.model_validate_json, entries)}
+        texts = table.to_table()["slide"].to_pylist() if table is not None else []
+        return list(map(SlideRecord.model_validate_json, texts))
+
+    def read(self) -> dict[str, SlideRecord]:
+        return {record.slide_id: record for record in self.entries()}
 
     def add(self, records: Sequence[SlideRecord]) -> None:
         if records:
@@ -28,8 +30,17 @@ class Outcomes:
             create_table(self.uri, _SCHEMA).insert(pa.Table.from_pylist(rows, _SCHEMA))
 
     def delete(self, slide_ids: Collection[str]) -> None:
-        if slide_ids and (table := open_table(self.uri)) is not None:
+        if slide_ids:
+            self.drop(lambda record: record.slide_id in slide_ids)
+
+    def drop(self, unwanted: Callable[[SlideRecord], bool]) -> None:
+        if (table := open_table(self.uri)) is not None:
             # Lance keeps the text of a deletion's filter, which therefore must not name a slide.
-            rows = table.to_table([], one_of("slide_id", slide_ids), with_row_id=True)["_rowid"]
+            entries = table.to_table(["slide"], with_row_id=True).to_pylist()
+            rows = [
+                str(entry["_rowid"])
+                for entry in entries
+                if unwanted(SlideRecord.model_validate_json(entry["slide"]))
+            ]
             if rows:
-                table.delete(f"_rowid IN ({', '.join(map(str, rows.to_pylist()))})")
+                table.delete(f"_rowid IN ({', '.join(rows)})")

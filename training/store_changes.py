@@ -10,7 +10,7 @@ from eigenslide.store.layout import SIDE_FOLDER
 from eigenslide.store.locations import remove_folder
 from eigenslide.store.recipe import Frozen
 from eigenslide.store.settings import verb
-from eigenslide.store.upkeep.purge import Traces
+from eigenslide.store.upkeep.purge import Traces, Unwanted, names_of
 from eigenslide.store.upkeep.settings import DeleteSettings, TagSettings
 from eigenslide.store.workspace import Workspace
 from eigenslide.training.dependants import models_of, models_trained_on
@@ -84,40 +84,43 @@ def store_delete(settings: DeleteSettings) -> Deleted:
     if settings.whole_set:
         return _delete_set(store, settings.features, workspace)
     sets = store.open_each(settings.features)
+    unwanted = Unwanted(slides, patients)
     records = {
-        each: [r for r in each.slides() if r.slide_id in slides or r.patient_id in patients]
+        each: [r for r in each.slides() if unwanted.covers(r.slide_id, r.patient_id)]
         for each in sets
     }
-    traces = {
-        each: Traces(each, slides=slides, patients=patients) for each in sets if settings.purge
-    }
-    owners = {each: {r.slide_id: r.patient_id for r in records[each]} for each in sets}
-    owners |= {each: found.owners for each, found in traces.items()}
-    unknown = slides.difference(*owners.values())
-    unknown |= patients.difference(*(found.values() for found in owners.values()))
+    traces = {each: Traces(each, unwanted) for each in sets if settings.purge}
+    pairs = {each: {(r.slide_id, r.patient_id) for r in records[each]} for each in sets}
+    pairs |= {each: found.pairs for each, found in traces.items()}
+    unknown = slides - {slide_id for found in pairs.values() for slide_id, _ in found}
+    unknown |= patients.difference(*(names_of(p) for found in pairs.values() for _, p in found))
     if unknown:
         raise InputError(f"the store holds no {some_of(sorted(unknown))}, so nothing was deleted")
-    affected = [features for features in sets if owners[features]]
+    gone = {
+        each: traces[each].slides if settings.purge else {r.slide_id for r in records[each]}
+        for each in sets
+        if pairs[each]
+    }
     models = {
         uri
-        for features in affected
+        for features in gone
         for uri in models_trained_on(
             workspace,
             features.name,
-            patients=owners[features].values(),
+            patients=(patient_id for _, patient_id in pairs[features]),
             contents=(content_of(record.digest) for record in records[features]),
         )
     }
     tags = []
-    for features in affected:
+    for features, slide_ids in gone.items():
         if settings.purge:
             tags += [f"{features.name}@{tag}" for tag in traces[features].erase()]
         else:
-            features.delete(owners[features].keys())
+            features.delete(slide_ids)
     if settings.purge:
         remove_folder(f"{store.uri}/{SIDE_FOLDER}/predictions")
     return Deleted(
-        slides={features.name: sorted(owners[features]) for features in affected},
+        slides={features.name: sorted(slide_ids) for features, slide_ids in gone.items()},
         purged=settings.purge,
         tags_removed=tags,
         models=sorted(models),

@@ -190,3 +190,44 @@ def test_a_server_that_ignores_conditional_writes_is_refused(s3, monkeypatch):
         assert FeatureStore(s3).names() == []
     finally:
         server.shutdown()
+
+
+def test_a_purge_spares_a_slide_that_became_another_patients(features, tmp_path):
+    failed = SlideRecord(slide_id="d", patient_id="wrong-patient", state="failed")
+    features.commit([Staged([failed], [])])
+    features.add([slide("d", "wrong-patient"), slide("blank", "wrong-patient", tiles=0)])
+    eigenslide.store_reassign(slide=["d", "blank"], patient="dee", workspace=tmp_path)
+    before = features.slides()
+    eigenslide.store_delete(patient="wrong-patient", purge=True, workspace=tmp_path)
+    assert features.slides() == before
+    assert files_that_hold(tmp_path, b"wrong-patient") == []
+
+
+def test_a_purge_follows_a_slide_to_its_earlier_patients(features, tmp_path):
+    for patient in "pqrstuvw":
+        eigenslide.store_reassign(slide="secret-1", patient=patient, workspace=tmp_path)
+    purged = eigenslide.store_delete(patient="w", purge=True, workspace=tmp_path)
+    assert purged.slides == {"set": ["secret-1"]}
+    assert files_that_hold(tmp_path, b"secret-1") == []
+
+
+def test_a_purge_removes_the_half_written_files_of_a_killed_job(features, tmp_path):
+    (whole,) = (tmp_path / "store/set.lance/data").iterdir()
+    for name in ("half.lance", ".tmpAbC123"):
+        whole.with_name(name).write_bytes(whole.read_bytes()[:-50])
+    whole.with_name("empty.lance").touch()
+    eigenslide.store_delete(patient="private-patient", purge=True, workspace=tmp_path)
+    assert files_that_hold(tmp_path, b"private-patient") == []
+    assert eigenslide.store_verify(workspace=tmp_path).tiles == 100
+
+
+@pytest.mark.parametrize("purge", [False, True])
+def test_a_tcga_patient_goes_with_all_their_samples(features, tmp_path, purge):
+    features.add([slide("t", "TCGA-AA-0001-01A"), slide("u", "TCGA-AA-0001")])
+    deleted = eigenslide.store_delete(patient="TCGA-AA-0001", purge=purge, workspace=tmp_path)
+    assert deleted.slides == {"set": ["t", "u"]}
+
+
+def test_an_empty_name_does_not_stand_for_every_set(features, tmp_path):
+    with pytest.raises(InputError, match="no feature set ''"):
+        eigenslide.store_delete(features="", patient="ann", workspace=tmp_path)
