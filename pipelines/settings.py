@@ -6,9 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field, PositiveInt
 
 from eigenslide.store.recipe import Stain
-from eigenslide.store.settings import Location, OneOrMore, WorkspaceSettings, settings
-
-Mpp = Annotated[float, Field(ge=0.01, le=100)]
+from eigenslide.store.settings import Location, Mpp, OneOrMore, WorkspaceSettings, settings
 
 
 @settings

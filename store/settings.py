@@ -13,7 +13,7 @@ from inspect import Parameter, Signature
 from types import NoneType
 from typing import Annotated, Any, ParamSpec, TypeVar, dataclass_transform, get_args
 
-from pydantic import BeforeValidator, ConfigDict, ValidationError
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic.dataclasses import dataclass
 from pydantic.fields import FieldInfo
 
@@ -28,6 +28,10 @@ _PATH_AS_TEXT = BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathL
 
 Location = Annotated[str, _PATH_AS_TEXT]
 """A path or a URI."""
+
+FINEST_MPP, COARSEST_MPP = 0.01, 100
+Mpp = Annotated[float, Field(ge=FINEST_MPP, le=COARSEST_MPP)]
+"""A pixel size in µm, as a user may give it."""
 
 OneOrMore = BeforeValidator(lambda v: v if isinstance(v, list | tuple) else (v,))
 """Lets `Annotated[tuple[T, ...], OneOrMore]` take a bare value. Its flag may be repeated."""

@@ -7,7 +7,7 @@ from eigenslide.pipelines.sources.entries import find_listed
 from eigenslide.pipelines.sources.listing import look_up
 from eigenslide.pipelines.sources.manifest import read_manifest
 from eigenslide.pipelines.sources.names import tile_coords
-from eigenslide.pipelines.sources.naming import Naming, compile_pattern
+from eigenslide.pipelines.sources.naming import Naming
 from eigenslide.pipelines.sources.records import (
     ABSENT,
     Entry,
@@ -22,6 +22,7 @@ from eigenslide.store.errors import InputError, some_of
 from eigenslide.store.identifiers import slide_id_of
 from eigenslide.store.locations import absolute
 from eigenslide.store.records import Failure
+from eigenslide.store.slide_facts import compile_pattern
 from eigenslide.store.tables import TABLE_SUFFIXES
 
 

@@ -1,12 +1,12 @@
 """A table that lists slides or tiles, and may say whose they are."""
 
-import math
 import posixpath
 
 from eigenslide.pipelines.sources.records import Entry, Stated
 from eigenslide.store.errors import InputError, some_of
 from eigenslide.store.identifiers import patient_id_of, tcga_barcode
 from eigenslide.store.locations import absolute, is_remote
+from eigenslide.store.slide_facts import MPP_COLUMNS, PATIENT_COLUMNS, mpp_in
 from eigenslide.store.tables import Table, is_missing, read_table
 
 _PATH = (
@@ -22,21 +22,21 @@ _PATH = (
     "wsi",
 )
 _SLIDE = ("slide_id", "slide", "slide_name")
-_PATIENT = ("patient_id", "patient", "case_id", "case", "subject_id", "subject", "participant_id")
-_MPP = ("mpp", "slide_mpp", "mpp (µm)", "mpp (um)", "microns_per_pixel", "um_per_px")
 _REGIONS = ("regions", "regions_path", "geojson")
 
 
 def read_manifest(uri: str) -> list[Entry]:
     """The distinct rows, with their paths made absolute."""
-    table = read_table(uri, wanted=(*_PATH, *_SLIDE, *_PATIENT, *_MPP, *_REGIONS))
+    table = read_table(uri, wanted=(*_PATH, *_SLIDE, *PATIENT_COLUMNS, *MPP_COLUMNS, *_REGIONS))
     if table.find(*_PATH) is None:
         raise InputError(
             f"{table.source} is not a manifest: it has no column 'path', only "
             f"{some_of(table.columns, most=12)}; add one that gives each slide's file"
         )
     folder = posixpath.dirname(uri)
-    columns = [_cells(table, names) for names in (_PATH, _SLIDE, _PATIENT, _MPP, _REGIONS)]
+    columns = [
+        _cells(table, names) for names in (_PATH, _SLIDE, PATIENT_COLUMNS, MPP_COLUMNS, _REGIONS)
+    ]
     names_patients = any(columns[2])
     rows = []
     for index, (path, slide, patient, mpp, regions) in enumerate(zip(*columns, strict=True)):
@@ -45,7 +45,7 @@ def read_manifest(uri: str) -> list[Entry]:
         stated = Stated(
             slide or None,
             patient_id_of(patient) or None,
-            None if not mpp or is_missing(mpp) else _mpp(mpp, table.where(index)),
+            mpp_in(mpp, table.where(index)),
             None if not regions or is_missing(regions) else _resolve(regions, folder),
         )
         problem = None
@@ -58,16 +58,6 @@ def read_manifest(uri: str) -> list[Entry]:
 def _cells(table: Table, names: tuple[str, ...]) -> list[str]:
     column = table.find(*names)
     return [cell.strip() for cell in table.cells(column)] if column else [""] * len(table)
-
-
-def _mpp(cell: str, where: str) -> float:
-    try:
-        mpp = float(cell.replace(",", "."))
-    except ValueError:
-        mpp = math.nan
-    if not 0 < mpp < math.inf:
-        raise InputError(f"{where}: mpp is {cell!r}; give µm per pixel as a number, such as 0.25")
-    return mpp
 
 
 def _resolve(path: str, folder: str) -> str:

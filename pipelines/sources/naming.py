@@ -22,6 +22,7 @@ from eigenslide.store.identifiers import (
     tcga_barcode,
     without_extension,
 )
+from eigenslide.store.slide_facts import patient_in
 
 logger = logging.getLogger(__name__)
 
@@ -29,16 +30,6 @@ _SAY_WHO = (
     "say who the patients are with --patient-pattern, with --patient-folders, "
     "or with a manifest of path and patient_id"
 )
-
-
-def compile_pattern(text: str) -> re.Pattern[str]:
-    try:
-        return re.compile(text)
-    except re.error as error:
-        raise InputError(
-            f"--patient-pattern {text!r} is not a regular expression ({error}); "
-            "for names like P12_a.svs it would be '^([^_]+)_'"
-        ) from None
 
 
 @dataclass(frozen=True)
@@ -120,8 +111,7 @@ class Naming:
             texts = (without_extension(name), name, "/".join((*place.parts, name)))
             match = next(filter(None, map(self.pattern.search, texts)), None)
             groups = match.groupdict() if match else {}
-            first = 1 if self.pattern.groups else 0
-            patient = groups.get("patient", match[first]) if match else None
+            patient = patient_in(match)
             problem = f"--patient-pattern {self.pattern.pattern!r} finds no patient in {name!r}"
             return slide or groups.get("slide"), patient, None if patient else problem
         if self.patient_folders:

@@ -1,7 +1,6 @@
 """Whose each imported slide is, and its pixel size."""
 
 import logging
-import math
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -10,14 +9,19 @@ from eigenslide.store.errors import InputError, SlideError, some_of
 from eigenslide.store.exchange.settings import ImportSettings
 from eigenslide.store.identifiers import IdIndex, patient_id_of, slide_id_of, tcga_barcode
 from eigenslide.store.records import SlideRecord
-from eigenslide.store.tables import is_missing, read_table
+from eigenslide.store.slide_facts import (
+    MPP_COLUMNS,
+    PATIENT_COLUMNS,
+    compile_pattern,
+    mpp_in,
+    patient_in,
+)
+from eigenslide.store.tables import read_table
 
 log = logging.getLogger(__name__)
 
-PATIENT_COLUMNS = ("patient_id", "patient", "case_id", "case", "subject_id", "participant_id")
 SLIDE_COLUMNS = ("slide_id", "slide", "slide_name", "wsi")
 _FILE_COLUMNS = ("filename", "file", "path")
-_MPP_COLUMNS = ("mpp", "slide_mpp", "microns_per_pixel")
 
 
 class _Listed(NamedTuple):
@@ -33,7 +37,9 @@ class Patients:
         self._listed = _read_slide_table(settings.slide_table) if settings.slide_table else {}
         self._lists_patients = any(row.patient_id for row in self._listed.values())
         self._index = IdIndex(self._listed)
-        self._pattern = _compiled(settings.patient_pattern) if settings.patient_pattern else None
+        self._pattern = (
+            compile_pattern(settings.patient_pattern) if settings.patient_pattern else None
+        )
         self._their_own = 0
 
     def of(self, name: str, *, otherwise: str | None = None) -> str:
@@ -41,10 +47,8 @@ class Patients:
         if patient_id := self._row(name).patient_id:
             return patient_id
         if self._pattern:
-            found = self._pattern.search(name)
-            group = self._pattern.groupindex.get("patient", min(self._pattern.groups, 1))
-            if found and found[group]:
-                return patient_id_of(found[group])
+            if patient_id := patient_in(self._pattern.search(name)):
+                return patient_id
             raise SlideError(f"--patient-pattern finds nothing in {name!r}; widen the pattern")
         if otherwise:
             return otherwise
@@ -83,18 +87,8 @@ class Patients:
         return rows.pop() if rows else _Listed(None, None)
 
 
-def _compiled(pattern: str) -> re.Pattern[str]:
-    try:
-        return re.compile(pattern)
-    except re.error as error:
-        raise InputError(
-            f"--patient-pattern {pattern!r} is not a regular expression ({error}); "
-            "for names like P12_a.h5 it would be '^([^_]+)_'"
-        ) from None
-
-
 def _read_slide_table(uri: str) -> dict[str, _Listed]:
-    kinds = ((*SLIDE_COLUMNS, *_FILE_COLUMNS), PATIENT_COLUMNS, _MPP_COLUMNS)
+    kinds = ((*SLIDE_COLUMNS, *_FILE_COLUMNS), PATIENT_COLUMNS, MPP_COLUMNS)
     table = read_table(uri, wanted=[name for names in kinds for name in names])
     columns = [table.find(*names) for names in kinds]
     if columns[0] is None or not any(columns[1:]):
@@ -106,22 +100,10 @@ def _read_slide_table(uri: str) -> dict[str, _Listed]:
     listed: dict[str, _Listed] = {}
     for index, (name, patient, mpp) in enumerate(zip(*cells, strict=True)):
         slide_id = slide_id_of(re.sub(r".*[/\\](?=.*\.\w+$)", "", name))
-        row = _Listed(patient_id_of(patient) or None, _mpp(mpp, table.where(index)))
+        row = _Listed(patient_id_of(patient) or None, mpp_in(mpp, table.where(index)))
         if slide_id and listed.setdefault(slide_id, row) != row:
             raise InputError(
                 f"{table.where(index)} lists {name!r} again, with another patient or mpp; "
                 "remove the wrong row"
             )
     return listed
-
-
-def _mpp(cell: str, where: str) -> float | None:
-    if is_missing(cell):
-        return None
-    try:
-        mpp = float(cell.replace(",", "."))
-    except ValueError:
-        mpp = math.nan
-    if not 0.01 <= mpp <= 100:
-        raise InputError(f"{where}: mpp is {cell!r}; give µm per pixel as a number, such as 0.25")
-    return mpp

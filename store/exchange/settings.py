@@ -3,12 +3,9 @@
 from dataclasses import KW_ONLY
 from typing import Annotated, Literal
 
-from pydantic import Field
-
-from eigenslide.store.settings import Location, OneOrMore, WorkspaceSettings, settings
+from eigenslide.store.settings import Location, Mpp, OneOrMore, WorkspaceSettings, settings
 
 LayoutName = Literal["clam", "trident", "stamp"]
-Mpp = Annotated[float, Field(ge=0.01, le=100)]
 
 
 @settings
