@@ -112,5 +112,5 @@ def coalesce(spans: Sequence[Span], *, gap_bytes: int) -> Iterator[list[Span]]:
         yield run
 
 
-def storage_failure(uri: str, error: OSError) -> SlideError:
+def storage_failure(uri: str, error: Exception) -> SlideError:
     return SlideError(f"can't read {uri!r} ({error}); check the storage and run again")

@@ -8,24 +8,22 @@ import atexit
 import fcntl
 import hashlib
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from pathlib import Path, PurePosixPath
-
-from pyarrow import fs
+from pathlib import Path
 
 from eigenslide.pipelines.slides.byte_ranges import storage_failure
 from eigenslide.pipelines.slides.pixel_size import positive_number
+from eigenslide.pipelines.sources.listing import look_up
+from eigenslide.pipelines.sources.multi_file import with_companions
+from eigenslide.pipelines.sources.records import ABSENT, File, Found
 from eigenslide.store.errors import InputError, SlideError
 from eigenslide.store.locations import absolute, filesystem, is_remote
 from eigenslide.store.workspace import cache_folder
 
 _LIMIT_VARIABLE, _DEFAULT_LIMIT_GB = "EIGENSLIDE_SCRATCH_GB", "50"
-_DICOM_SERIES_UID = re.compile(rb"\x20\x00\x0e\x00UI..([0-9.]+)", re.DOTALL)
-_DICOM_HEADER_BYTES = 64 << 10
 
 
 @contextmanager
@@ -34,49 +32,35 @@ def local_copy(uri: str) -> Iterator[Path]:
     if not is_remote(uri):
         yield Path(absolute(uri))
         return
-    system, path = filesystem(uri)
-    slide = PurePosixPath(path)
+    source_folder, _, name = uri.rpartition("/")
     with ExitStack() as held:
         try:
-            files = [system.get_file_info(path), *_companions(system, slide)]
+            files = _files_of(uri)
             copy = _reserve(uri, files, held)
             with _locked(copy / "download", fcntl.LOCK_EX):
                 if not (copy / "complete").exists():
-                    _download(system, files, slide.parent, copy / "files")
+                    _download(files, source_folder=source_folder, folder=copy / "files")
                     (copy / "complete").touch()
-        except OSError as error:
+        except (OSError, InputError) as error:
             raise storage_failure(uri, error) from error
-        yield copy / "files" / slide.name
+        yield copy / "files" / name
 
 
-def _companions(system: fs.FileSystem, slide: PurePosixPath) -> list[fs.FileInfo]:
-    def files_in(folder: PurePosixPath) -> list[fs.FileInfo]:
-        listed = system.get_file_info(fs.FileSelector(str(folder), allow_not_found=True))
-        return [file for file in listed if file.is_file and file.path != str(slide)]
-
-    def series(path: str) -> list[bytes]:
-        with system.open_input_file(path) as file:
-            return _DICOM_SERIES_UID.findall(file.read(_DICOM_HEADER_BYTES))[-1:]
-
-    match slide.suffix.lower():
-        case ".mrxs":
-            return files_in(slide.with_suffix(""))
-        case ".vms" | ".vmu":
-            return [f for f in files_in(slide.parent) if f.base_name.startswith(slide.stem)]
-        case ".dcm":
-            ours = series(str(slide))
-            others = [f for f in files_in(slide.parent) if f.extension.lower() == "dcm"]
-            return [file for file in others if series(file.path) == ours]
-    return []
+def _files_of(uri: str) -> list[File]:
+    file = look_up(uri)
+    if file is None or file.size_bytes == ABSENT:
+        raise FileNotFoundError(uri)
+    (slide,) = with_companions([file]).get(file.uri, [Found(file)])
+    return [slide.file, *slide.companions]
 
 
-def _reserve(uri: str, files: list[fs.FileInfo], held: ExitStack) -> Path:
+def _reserve(uri: str, files: list[File], held: ExitStack) -> Path:
     """Claim room for this version of the files, and lock it until `held` closes."""
     limit_gb = positive_number(os.environ.get(_LIMIT_VARIABLE, _DEFAULT_LIMIT_GB))
     if limit_gb is None:
         raise InputError(f"{_LIMIT_VARIABLE} must be a number of gigabytes over 0")
-    size = sum(file.size for file in files)
-    version = repr(sorted((file.path, file.size, file.mtime_ns) for file in files))
+    size = sum(file.size_bytes for file in files)
+    version = repr(sorted(files))
     scratch = _scratch(cache_folder("staged-slides"))
     # The name holds the size, so that a download in progress counts in full.
     copy = scratch / f"{hashlib.sha256(version.encode()).hexdigest()[:32]}-{size}"
@@ -93,13 +77,12 @@ def _reserve(uri: str, files: list[fs.FileInfo], held: ExitStack) -> Path:
     return copy
 
 
-def _download(
-    system: fs.FileSystem, files: list[fs.FileInfo], parent: PurePosixPath, folder: Path
-) -> None:
+def _download(files: list[File], *, source_folder: str, folder: Path) -> None:
     for file in files:
-        target = folder / PurePosixPath(file.path).relative_to(parent)
+        system, path = filesystem(file.uri)
+        target = folder / file.uri.removeprefix(f"{source_folder}/")
         target.parent.mkdir(parents=True, exist_ok=True)
-        with system.open_input_file(file.path) as source, target.open("wb") as sink:
+        with system.open_input_file(path) as source, target.open("wb") as sink:
             shutil.copyfileobj(source, sink, 16 << 20)
 
 

@@ -4,9 +4,8 @@ from collections import defaultdict
 
 from eigenslide.pipelines.sources.kinds import largest_tile_px, slides_or_tiles, sort_out
 from eigenslide.pipelines.sources.listing import each, list_files, look_up
-from eigenslide.pipelines.sources.multi_file import MULTI_FILE_SUFFIXES, multi_file_slides
+from eigenslide.pipelines.sources.multi_file import with_companions
 from eigenslide.pipelines.sources.records import Entry, File, Found
-from eigenslide.store.identifiers import without_extension
 from eigenslide.store.locations import is_remote
 
 
@@ -34,33 +33,10 @@ def find_listed(
             single[largest_px].append(file)
     for largest_px, group in single.items():
         found |= {one.file.uri: [one] for one in slides_or_tiles(group, largest_px=largest_px)}
-    found |= _with_companions([file for group in single.values() for file in group])
+    found |= with_companions([file for group in single.values() for file in group])
     listed = {
         (one.file, stated): one._replace(stated=stated, problem=one.problem or problem)
         for uri, stated, problem in entries
         for one in found[uri]
     }
     return list(listed.values())
-
-
-def _with_companions(files: list[File]) -> dict[str, list[Found]]:
-    """For each listed file that is part of a slide of several files, that whole slide."""
-    parts = [f for f in files if f.size_bytes > 0 and f.uri.lower().endswith(MULTI_FILE_SUFFIXES)]
-    nearby = [
-        file
-        for folder in {part.folder for part in parts}
-        for file in list_files(folder, {}, recursive=False)
-    ]
-    for part in parts:
-        if (
-            part.uri.lower().endswith(".mrxs")
-            and look_up(data := without_extension(part.uri)) is None
-        ):
-            nearby += list_files(data, {})
-    wanted = {part.uri for part in parts}
-    return {
-        file.uri: [slide]
-        for slide in multi_file_slides(sorted(nearby))
-        for file in (slide.file, *slide.companions)
-        if file.uri in wanted
-    }

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import takewhile
 
-from eigenslide.pipelines.sources.listing import each
+from eigenslide.pipelines.sources.listing import each, list_files, look_up
 from eigenslide.pipelines.sources.records import File, Found
 from eigenslide.store.identifiers import without_extension
 from eigenslide.store.locations import filesystem, is_remote
@@ -36,6 +36,29 @@ def multi_file_slides(files: Sequence[File]) -> list[Found]:
     return slides + [
         one for found in each(_series, dicoms.values(), remote=remote) for one in found
     ]
+
+
+def with_companions(files: list[File]) -> dict[str, list[Found]]:
+    """For each listed file that is part of a slide of several files, that whole slide."""
+    parts = [f for f in files if f.size_bytes > 0 and f.uri.lower().endswith(MULTI_FILE_SUFFIXES)]
+    nearby = [
+        file
+        for folder in {part.folder for part in parts}
+        for file in list_files(folder, {}, recursive=False)
+    ]
+    for part in parts:
+        if (
+            part.uri.lower().endswith(".mrxs")
+            and look_up(data := without_extension(part.uri)) is None
+        ):
+            nearby += list_files(data, {})
+    wanted = {part.uri for part in parts}
+    return {
+        file.uri: [slide]
+        for slide in multi_file_slides(sorted(nearby))
+        for file in (slide.file, *slide.companions)
+        if file.uri in wanted
+    }
 
 
 def _starting_with(files: Sequence[File], prefix: str) -> tuple[File, ...]:
