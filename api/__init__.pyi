@@ -14,6 +14,10 @@ from .store.upkeep.verify import store_verify as store_verify
 from .training.compare import compare as compare
 from .training.describe_cohort import cohort as cohort
 from .training.evaluate import evaluate as evaluate
+from .training.finetuning.finetune import finetune as finetune
+from .training.finetuning.probe import probe as probe
+from .training.reproduce.cimil_crc import reproduce_cimil_crc as reproduce_cimil_crc
+from .training.reproduce.idh1 import reproduce_idh1 as reproduce_idh1
 from .training.reproduce.mag import reproduce_mag as reproduce_mag
 from .training.store_changes import store_delete as store_delete
 from .training.store_changes import store_tag as store_tag

@@ -8,7 +8,8 @@ from eigenslide.serving.settings import PredictSettings
 from eigenslide.store.exchange.settings import ExportSettings, ImportSettings
 from eigenslide.store.upkeep import settings as upkeep
 from eigenslide.training.cohorts.settings import CohortSettings
-from eigenslide.training.reproduce.settings import MagSettings
+from eigenslide.training.finetuning.settings import FinetuneSettings, ProbeSettings
+from eigenslide.training.reproduce.settings import CimilCrcSettings, Idh1Settings, MagSettings
 from eigenslide.training.settings import CompareSettings, EvaluateSettings, TuneSettings
 from eigenslide.training.study.settings import (
     CheckSettings,
@@ -52,10 +53,21 @@ COMMANDS = [
     Command("import", ImportSettings, "import_features", "show_embed:show_ingest"),
     Command("export", ExportSettings, "export_features", "show_exchange:show_export"),
     Command("cohort", CohortSettings, "cohort", "show_cohort:show_cohort"),
+    Command("finetune", FinetuneSettings, "finetune", "show_finetune:show_finetune"),
+    Command("probe", ProbeSettings, "probe", "show_finetune:show_probe"),
     Command("tune", TuneSettings, "tune", "show_tune:show_tune"),
     Command("evaluate", EvaluateSettings, "evaluate", "show_tune:show_evaluation"),
     Command("compare", CompareSettings, "compare", "show_comparison:show_comparison"),
     Command("predict", PredictSettings, "predict", "show_predict:show_predictions"),
+    Command(
+        "reproduce idh1", Idh1Settings, "reproduce_idh1", "show_reproduction:show_reproduction"
+    ),
+    Command(
+        "reproduce cimil-crc",
+        CimilCrcSettings,
+        "reproduce_cimil_crc",
+        "show_reproduction:show_reproduction",
+    ),
     Command("reproduce mag", MagSettings, "reproduce_mag", "show_reproduction:show_reproduction"),
     Command("store list", upkeep.ListSettings, "store_list", "show_store:show_listing"),
     Command("store status", upkeep.StatusSettings, "store_status", "show_store:show_status"),

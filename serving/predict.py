@@ -23,6 +23,7 @@ from eigenslide.store.settings import verb
 from eigenslide.store.tables import write_csv
 from eigenslide.store.workspace import Workspace
 from eigenslide.training.cohorts.clinical import read_clinical
+from eigenslide.training.finetuning.places import kept_in
 from eigenslide.training.model import Score, TrainedModel
 from eigenslide.training.registry import load_model
 
@@ -115,7 +116,7 @@ def _embed(
     if settings.regions and not recipe.tiling.annotated_regions:
         raise InputError(f"model {model.name!r} learned from whole slides; leave out --regions")
     sources = find_slides(source, settings, recipe.tiling)
-    encoder = encoder_for(recipe.encoding, weights=settings.weights)
+    encoder = encoder_for(recipe.encoding, weights=settings.weights or kept_in(store.uri, recipe))
     if settings.features is None:
         # Named for the job, so that an interrupted one resumes.
         job = short_hash(absolute(source), model.name, recipe.model_dump_json())

@@ -5,9 +5,10 @@ embed a new slide the same way. Back end and precision are not part of it: the f
 them to the same vectors.
 """
 
+import hashlib
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, PositiveInt, model_validator
 
 Stain = Literal["none", "macenko", "reinhard"]
 
@@ -34,6 +35,26 @@ class Tiling(Frozen):
         return self.tile_px * self.mpp
 
 
+class Folds(Frozen):
+    """What networks that learned from labels remember. There is one for each fold.
+
+    A vector is their outputs side by side, in blocks. Each network trained on the patients of all
+    folds but its own.
+    """
+
+    count: PositiveInt
+    classes: tuple[str, ...]
+    patients: dict[str, int]
+    """The fold of each patient, by the fingerprint of its id."""
+    slides: dict[str, int]
+    """The fold of each slide, by the fingerprint of its content."""
+    heads: str = ""
+    """Linear layers that turn features into tile probabilities, if those are what is stored."""
+
+    def identity(self) -> str:
+        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:20]
+
+
 class Encoding(Frozen):
     """From an RGB tile to a vector."""
 
@@ -54,10 +75,12 @@ class Encoding(Frozen):
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
     pooling: str
+    folds: Folds | None = None
 
     def identity(self) -> dict[str, Any]:
         """The fields that decide the vectors."""
-        return self.model_dump(exclude={"name", "source"})
+        training = {"training": self.folds.identity()} if self.folds else {}
+        return self.model_dump(exclude={"name", "source", "folds"}) | training
 
 
 class Recipe(Frozen):
@@ -69,6 +92,31 @@ class Recipe(Frozen):
     imported: dict[str, str] | None = None
     """What is known of vectors made elsewhere. They can't be made again from a slide."""
     holds: Literal["features", "probabilities", "pixels"] = "features"
+    probe: Folds | None = None
+    """The probe that made these probabilities from imported vectors."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _heads_give_probabilities(cls, values: Any) -> Any:
+        encoding = values.get("encoding") if isinstance(values, dict) else None
+        if isinstance(encoding, Encoding) and encoding.folds and encoding.folds.heads:
+            return values | {"holds": "probabilities"}
+        return values
+
+    @property
+    def folds(self) -> Folds | None:
+        """None unless the vectors were learned from labelled patients."""
+        return self.encoding.folds if self.encoding else self.probe
+
+    @property
+    def fold_width(self) -> int:
+        """How many of a vector's values one fold's model sees."""
+        return self.width // self.folds.count if self.folds else self.width
+
+    def block(self, fold: int) -> slice:
+        """Those values' places in the vector."""
+        start = fold * self.fold_width if self.folds else 0
+        return slice(start, start + self.fold_width)
 
     def differences(self, other: "Recipe") -> list[str]:
         """One phrase for each way in which `other` differs: `tile_px is 224, not 256`."""
@@ -89,6 +137,7 @@ class Recipe(Frozen):
             **(self.tiling.model_dump() if self.tiling else {}),
             **(self.encoding.identity() if self.encoding else {}),
             **{f"imported {key}": value for key, value in (self.imported or {}).items()},
+            **({"probe": self.probe.identity()} if self.probe else {}),
             "width": self.width,
             "holds": self.holds,
         }

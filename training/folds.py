@@ -46,7 +46,7 @@ def _stratified(sample: Sample, count: int, by_hospital: bool, seed: int) -> Arr
             f"{count} folds need at least {count} training patients of each class, but there are "
             f"{_counts(sample)}; add patients, or lower --folds"
         )
-    groups = _groups(sample, by_hospital)
+    groups = groups_of(sample, by_hospital)
     if groups.max() + 1 < count:
         raise InputError(
             f"{count} folds need {count} separate groups of patients, but hospitals and shared "
@@ -61,7 +61,7 @@ def _stratified(sample: Sample, count: int, by_hospital: bool, seed: int) -> Arr
     return np.unique(folds, return_inverse=True)[1]
 
 
-def _groups(sample: Sample, by_hospital: bool) -> Array:
+def groups_of(sample: Sample, by_hospital: bool) -> Array:
     """Number the sets of patients that must stay together."""
     row_of = {patient: row for row, patient in enumerate(sample.cohort.patient_ids)}
     ties = [(row, row) for row in row_of.values()]

@@ -77,7 +77,7 @@ class TrainedModel:
         self.version: int | None = None
         """Its version in the registry. None if it was read from a folder."""
         self._members = [
-            spec.configuration.build(spec.recipe.width, len(spec.classes)) for _ in weights
+            spec.configuration.build(spec.recipe.fold_width, len(spec.classes)) for _ in weights
         ]
         for member, state in zip(self._members, weights, strict=True):
             member.load_state(state)
@@ -88,10 +88,16 @@ class TrainedModel:
 
     def own_probabilities(self, features: Array) -> Array:
         """The aggregator's class probabilities, before calibration and the prior."""
-        summary = self._members[0].summary.compute(self._checked(features))
-        return np.asarray(
-            np.mean([member.predict([summary])[0] for member in self._members], axis=0)
-        )
+        return np.asarray(self.fold_probabilities(features).mean(axis=0))
+
+    def fold_probabilities(self, features: Array) -> Array:
+        """Those of each fold's model, (folds, classes)."""
+        tiles, each = self._checked(features), []
+        for fold, member in enumerate(self._members):
+            if fold == 0 or self.recipe.folds:
+                summary = member.summary.compute(tiles[:, self.recipe.block(fold)])
+            each.append(member.predict([summary])[0])
+        return np.array(each)
 
     def decide(self, own: Array, clinical_value: str | None) -> Score:
         value, zero = self.prior_value(clinical_value), np.zeros(1, int)
@@ -124,7 +130,10 @@ class TrainedModel:
     def tile_scores(self, features: Array, *, class_index: int = 1) -> Array:
         """Each tile's evidence for a class, (N,). Higher is more."""
         tiles = self._checked(features)
-        each = [member.tile_scores(tiles, class_index=class_index) for member in self._members]
+        each = [
+            member.tile_scores(tiles[:, self.recipe.block(fold)], class_index=class_index)
+            for fold, member in enumerate(self._members)
+        ]
         return np.asarray(np.mean(each, axis=0))
 
     def check_recipe(self, recipe: Recipe, *, features: str) -> None:

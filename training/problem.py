@@ -16,6 +16,7 @@ from eigenslide.training.configuration import Configuration
 from eigenslide.training.decision_rule import decision_rule
 from eigenslide.training.evaluation.decision import DecisionRule
 from eigenslide.training.folds import assign_folds, set_test_aside
+from eigenslide.training.learned_folds import recalled_folds, without_val_split
 from eigenslide.training.registry import check_name
 from eigenslide.training.sample import Notes, Sample, sample_of
 from eigenslide.training.search.fits import Job
@@ -45,9 +46,14 @@ def pose(settings: TuneSettings) -> Problem:
     cohort, notes = read_cohort(settings.labels, settings), Notes()
     features = FeatureStore(Workspace.of(settings).store_uri).open(settings.features).pin()
     seen, test = set_test_aside(sample_of(cohort, features.slides(), notes))
-    folds = assign_folds(
-        seen, count=settings.folds, by_hospital=settings.hospital_folds, seed=settings.seed
-    )
+    if learned := features.recipe.folds:
+        notes.add(f"the folds are the {learned.count} that these features were trained in")
+        seen = without_val_split(seen, notes)
+        folds = recalled_folds(seen, test, features.recipe, by_hospital=settings.hospital_folds)
+    else:
+        folds = assign_folds(
+            seen, count=settings.folds, by_hospital=settings.hospital_folds, seed=settings.seed
+        )
     n_classes = len(cohort.classes)
     searched = configurations(settings.aggregator, settings.set, features.recipe, n_classes)
     if _is_fixed_protocol(settings, features.recipe, searched, seen):

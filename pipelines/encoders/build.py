@@ -13,7 +13,9 @@ from safetensors.torch import load_file
 from timm.layers.mlp import SwiGLUPacked
 from torch import Tensor, nn
 
+from eigenslide.pipelines.encoders.finetuned import parted
 from eigenslide.pipelines.encoders.network import TileNetwork
+from eigenslide.pipelines.encoders.side_by_side import SideBySide
 from eigenslide.pipelines.encoders.weights import weights_of
 from eigenslide.store.errors import InputError, some_of
 from eigenslide.store.recipe import Encoding
@@ -23,9 +25,12 @@ _MISFITS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError
 _TRAINING_ONLY = ("mask_token", "AuxLogits")
 
 
-def build_network(encoding: Encoding) -> TileNetwork:
-    """The network with its weights."""
-    return assemble(encoding, _read_state(weights_of(encoding), encoding.source))
+def build_network(encoding: Encoding) -> TileNetwork | SideBySide:
+    """The network with its weights, or those of all its folds."""
+    state = _read_state(weights_of(encoding), encoding.source)
+    if encoding.folds is None:
+        return assemble(encoding, state)
+    return SideBySide([assemble(encoding, each) for each in parted(state)], encoding.folds)
 
 
 def assemble(encoding: Encoding, state: dict[str, Tensor] | None) -> TileNetwork:
@@ -56,7 +61,7 @@ def assemble(encoding: Encoding, state: dict[str, Tensor] | None) -> TileNetwork
     )
 
 
-def output_width(network: TileNetwork, encoding: Encoding) -> int:
+def output_width(network: nn.Module, encoding: Encoding) -> int:
     """Run one tile, which also shows that the pooling suits the network."""
     try:
         vector = network(torch.zeros(1, encoding.input_px, encoding.input_px, 3, dtype=torch.uint8))

@@ -7,6 +7,8 @@ from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 from torch.nn import functional
 
+from eigenslide.pipelines.encoders.network import TileNetwork
+
 
 class ClassTokenBlock(nn.Module):
     """A last block that updates only the class token: the others give it just keys and values."""
@@ -25,6 +27,11 @@ class ClassTokenBlock(nn.Module):
         attended = attention.proj(attention.norm(attended.transpose(1, 2).flatten(2)))
         token = tokens[:, :1] + block.ls1(attended)
         return token + block.ls2(block.mlp(block.norm2(token)))
+
+
+def skip_unused_tokens_within(network: nn.Module) -> None:
+    for part in [each for each in network.modules() if isinstance(each, TileNetwork)]:
+        skip_unused_tokens(part.backbone, part.pooling)
 
 
 def skip_unused_tokens(backbone: Any, pooling: str) -> None:

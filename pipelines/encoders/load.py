@@ -8,6 +8,7 @@ import numpy as np
 
 from eigenslide.pipelines.encoders.cache import build_key, made_once
 from eigenslide.pipelines.encoders.fidelity import Pixels, Probes, Vectors, probe_tiles
+from eigenslide.pipelines.encoders.pixels import PIXELS, PixelEncoder
 from eigenslide.pipelines.encoders.resolve import EncoderSpec
 from eigenslide.store.errors import InputError, JobError
 from eigenslide.store.recipe import Encoding
@@ -48,6 +49,8 @@ def load_encoder(
     threads: int,
 ) -> Encoder:
     """Load an encoder on this node. `threads` is how many cores it may keep busy."""
+    if spec.encoding.library == PIXELS:
+        return PixelEncoder()
     if device == "cpu" and (encoder := _with_openvino(spec.encoding, precision, threads)):
         return encoder
     return _with_torch(spec, device, precision, threads)
@@ -76,7 +79,7 @@ def _with_torch(spec: EncoderSpec, device: str, precision: str, threads: int) ->
     import torch
 
     from eigenslide.pipelines.encoders.build import build_network
-    from eigenslide.pipelines.encoders.class_token import skip_unused_tokens
+    from eigenslide.pipelines.encoders.class_token import skip_unused_tokens_within
     from eigenslide.pipelines.encoders.torch_runner import TorchRunner
 
     encoding, on_gpu = spec.encoding, device == "cuda"
@@ -85,7 +88,7 @@ def _with_torch(spec: EncoderSpec, device: str, precision: str, threads: int) ->
     torch.set_num_threads(threads)
     probes = _probes(encoding)
     network = build_network(encoding)
-    skip_unused_tokens(network.backbone, encoding.pooling)
+    skip_unused_tokens_within(network)
     try:
         runner = TorchRunner(
             network,

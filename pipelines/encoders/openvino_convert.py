@@ -6,20 +6,19 @@ from typing import Any
 
 import torch
 
-from eigenslide.pipelines.encoders.class_token import skip_unused_tokens
-from eigenslide.pipelines.encoders.network import TileNetwork
+from eigenslide.pipelines.encoders.class_token import skip_unused_tokens_within
 from eigenslide.pipelines.encoders.quiet_openvino import openvino
 from eigenslide.pipelines.encoders.winograd import use_winograd
 
 
-def convert(network: TileNetwork, *, batch_size: int, input_px: int, precision: str) -> Any:
+def convert(network: torch.nn.Module, *, batch_size: int, input_px: int, precision: str) -> Any:
     """Rewrite the network in place to need less arithmetic, and trace it.
 
     This calls the PyTorch front end itself, because `openvino.convert_model` reports usage in a
     process that imported OpenVINO before eigenslide did.
     """
     example = torch.zeros(batch_size, input_px, input_px, 3, dtype=torch.uint8)
-    skip_unused_tokens(network.backbone, network.pooling)
+    skip_unused_tokens_within(network)
     if precision == "fp32":
         use_winograd(network, example)
     decoder = import_module("openvino.frontend.pytorch.ts_decoder").TorchScriptPythonDecoder

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 
 from eigenslide.pipelines.encoders.cache import build_key, remembered
+from eigenslide.pipelines.encoders.finetuned import FILE_NAME, PROBABILITIES, stored_encoding
+from eigenslide.pipelines.encoders.pixels import PIXELS, pixel_encoding
 from eigenslide.pipelines.encoders.records import find_record
 from eigenslide.pipelines.encoders.weights import (
     SUFFIXES,
@@ -28,14 +30,18 @@ class EncoderSpec(Frozen):
 
 
 def resolve_encoder(
-    name: str, *, weights: str | None = None, pooling: str | None = None
+    name: str, *, weights: str | None = None, pooling: str | None = None, tile_px: int = 224
 ) -> EncoderSpec:
     """Look up a catalogue name, a timm name, a hub id, or a local folder or weights file.
 
     `weights` replaces the encoder's own. The answer is remembered until a local file changes, so
-    a hub encoder stays at the commit that this machine first saw.
+    a hub encoder stays at the commit that this machine first saw. Only `pixels` uses `tile_px`.
     """
-    if pooling is not None and pooling not in POOLINGS:
+    if name == PIXELS:
+        if weights or pooling:
+            raise InputError("--encoder pixels has no network; leave out --weights and --pooling")
+        return _spec(pixel_encoding(tile_px))
+    if pooling not in (None, PROBABILITIES, *POOLINGS):
         raise InputError(f"there is no pooling {pooling!r}; there are {', '.join(POOLINGS)}")
     location = absolute(name) if _is_location(name) else None
     source = locate(given) if (given := weights or location) else None
@@ -43,6 +49,11 @@ def resolve_encoder(
     def look_up() -> str:
         from eigenslide.pipelines.encoders.describe import describe
 
+        if source and (stored := stored_encoding(fetch(source), pooling=pooling)):
+            place = {"name": name, "source": source, "weights_sha256": fetch(source).name}
+            return stored.model_copy(update=place).model_dump_json()
+        if pooling == PROBABILITIES:
+            raise InputError(f"encoder {name!r} gives no probabilities; run finetune or probe")
         blueprint, found = describe(name, location=location, source=source)
         return Encoding(
             name=name,
@@ -65,6 +76,8 @@ def resolve_encoder(
 
 def encoder_for(encoding: Encoding, *, weights: str | None = None) -> EncoderSpec:
     """The encoder of a recipe. `weights` says where its weights are now, if they have moved."""
+    if encoding.library == PIXELS:
+        return _spec(encoding)
     if weights:
         encoding = encoding.model_copy(update={"source": locate(weights)})
         fetch_matching(encoding, encoding.source)
@@ -74,6 +87,9 @@ def encoder_for(encoding: Encoding, *, weights: str | None = None) -> EncoderSpe
 
 
 def _spec(encoding: Encoding) -> EncoderSpec:
+    if encoding.library == PIXELS:
+        return EncoderSpec(encoding=encoding, width=3 * encoding.input_px**2)
+
     def measure() -> str:
         from eigenslide.pipelines.encoders.build import build_network, output_width
 
@@ -92,7 +108,7 @@ def _is_location(name: str) -> bool:
     path = Path(name)
     if "/" in name:
         return path.exists() or name.endswith(SUFFIXES)
-    return path.is_file() or (path / "config.json").is_file()
+    return any(each.is_file() for each in (path, path / "config.json", path / FILE_NAME))
 
 
 def _stamps(uri: str | None) -> list[list[object]]:

@@ -1,7 +1,7 @@
 """The unit of work: one configuration, fitted without one fold and scored on it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -62,20 +62,41 @@ class Job:
         return [served[need] for need in needs]
 
     def aggregator(self, configuration: int) -> Aggregator[Any]:
-        return self.configurations[configuration].build(self.features.recipe.width, self.n_classes)
+        width = self.features.recipe.fold_width
+        return self.configurations[configuration].build(width, self.n_classes)
+
+    def source(self, patient: int, fold: int) -> Source:
+        """A patient's tiles as one fold's fit sees them.
+
+        Learned features are comparable only within one network, so all come from the fold's.
+        Learned probabilities are overconfident on a network's own training tiles, so each
+        patient's come from the network that held that patient out.
+        """
+        recipe = self.features.recipe
+        if recipe.folds is None:
+            return self.sources[patient]
+        block = int(self.folds[patient]) if recipe.holds == "probabilities" else fold
+        return replace(self.sources[patient], block=block)
+
+    @cached_property
+    def all_sources(self) -> list[Source]:
+        """What any fit reads."""
+        pairs = np.ndindex(len(self.sources), self.n_folds)
+        return list(dict.fromkeys(self.source(patient, fold) for patient, fold in pairs))
 
 
 def run_fit(job: Job, fit: Fit, summaries: Summaries, *, device: str = "cpu") -> Outcome:
     """Fit on one thread. A configuration that breaks is an outcome, so that the others go on."""
     aggregator, summary = job.aggregator(fit.configuration), job.summaries[fit.configuration]
     train, held_out = np.flatnonzero(job.folds != fit.fold), np.flatnonzero(job.folds == fit.fold)
-    bags = Lazy(len(train), lambda i: summaries.of(summary, job.sources[train[i]]))
+    bags = Lazy(len(train), lambda i: summaries.of(summary, job.source(train[i], fit.fold)))
     probabilities = np.empty((len(held_out), job.draws, job.n_classes))
     try:
         with threadpool_limits(1), storage_errors():
             aggregator.fit(bags, job.labels[train], seed=job.seed + fit.fold, device=device)
             for row, patient in enumerate(held_out.tolist()):
-                probabilities[row] = aggregator.predict(summaries.of(summary, job.sources[patient]))
+                source = job.source(patient, fit.fold)
+                probabilities[row] = aggregator.predict(summaries.of(summary, source))
         if not ((probabilities >= 0) & (probabilities <= 1)).all():
             return Outcome(failure="its scores are NaN, or are not probabilities")
         return Outcome(save({**aggregator.state(), OUT_OF_FOLD: probabilities}))

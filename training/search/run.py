@@ -1,6 +1,7 @@
 """Running what a search still needs on Ray: the summaries, then the fits."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from threadpoolctl import threadpool_limits
 
@@ -50,14 +51,17 @@ def _prepare_summaries(job: Job) -> None:
     summaries = [each for each in dict.fromkeys(job.summaries) if not isinstance(each, Tiles)]
     if not summaries:
         return
-    tasks = min(len(job.sources), _TASKS_PER_CPU * int(sum(node.cpus for node in nodes())))
+    sources = job.all_sources
+    tasks = min(len(sources), _TASKS_PER_CPU * int(sum(node.cpus for node in nodes())))
     prepare = ray.remote(num_cpus=1)(_prepare)
-    running = [prepare.remote(job.features, summaries, job.sources[i::tasks]) for i in range(tasks)]
+    running: list[Any] = [
+        prepare.remote(job.features, summaries, sources[i::tasks]) for i in range(tasks)
+    ]
 
     def waiting_for() -> str:
         return silent_storage([job.features.uri]) or no_room(cpus=1) or "a large patient's summary"
 
-    total = len(job.sources)
+    total = len(sources)
     try:
         with track("Summarising", total=total, unit="patients", waiting_for=waiting_for) as meter:
             while running:

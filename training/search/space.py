@@ -37,10 +37,10 @@ def configurations(
     for name, grid in grids.items():
         for values in itertools.product(*grid.values()):
             settings = kinds[name].configure(dict(zip(grid, values, strict=True)))
-            for whole in kinds[name].completed(settings, width=recipe.width):
+            for whole in kinds[name].completed(settings, width=recipe.fold_width):
                 configuration = Configuration(aggregator=name, settings=asdict(whole))
                 found[configuration.model_dump_json()] = configuration
-    return sorted(found.values(), key=lambda c: c.build(recipe.width, n_classes).complexity)
+    return sorted(found.values(), key=lambda c: c.build(recipe.fold_width, n_classes).complexity)
 
 
 def varied(configurations: Sequence[Configuration], aggregator: str) -> dict[str, list[Any]]:

@@ -13,6 +13,7 @@ from eigenslide.store.layout import short_hash
 from eigenslide.training.aggregators.bags import Array
 from eigenslide.training.aggregators.summaries import Summary, Tiles
 from eigenslide.training.evaluation.bag_size import Draws
+from eigenslide.training.wide_bags import narrowed_bag
 
 T = TypeVar("T")
 
@@ -23,6 +24,8 @@ class Source:
 
     slide_ids: tuple[str, ...]
     draws: Draws | None = None
+    block: int | None = None
+    """The fold whose block of each vector is read, where the vectors were learned in folds."""
 
     def bags(self, tiles: Array) -> Sequence[Array]:
         if self.draws is None:
@@ -89,12 +92,15 @@ class Summaries:
         return found
 
     def _tiles(self, source: Source) -> Array:
-        return self._features.bag_of_slides(source.slide_ids).features
+        if source.block is None:
+            return self._features.bag_of_slides(source.slide_ids).features
+        block = self._features.recipe.block(source.block)
+        return narrowed_bag(self._features, source.slide_ids, lambda rows: rows[:, block]).features
 
     def _stored(
         self, summary: Summary, source: Source, bags: Callable[[], Sequence[Array]]
     ) -> list[Any]:
-        key = short_hash(type(summary).__module__, summary.key, repr(source.draws))
+        key = short_hash(type(summary).__module__, summary.key, repr(source.draws), source.block)
         packed = self._derived.get(key, source.slide_ids)
         if packed is None:
             computed = {

@@ -1,0 +1,158 @@
+"""CIMIL-CRC's five models (Hezi et al., 2024), from the tiles and the tumours' sides."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from eigenslide.pipelines.cluster import connected
+from eigenslide.store.errors import InputError
+from eigenslide.store.layout import short_hash
+from eigenslide.store.locations import absolute
+from eigenslide.store.settings import WorkspaceSettings, values_of, verb
+from eigenslide.store.tables import read_table
+from eigenslide.store.workspace import Workspace
+from eigenslide.training.evaluation.comparison import mcnemar, paired_t_test
+from eigenslide.training.finetuning.finetune import finetune
+from eigenslide.training.finetuning.presets import PRESETS, Lesson, lesson_of
+from eigenslide.training.finetuning.settings import FinetuneSettings, LessonSettings
+from eigenslide.training.reproduce.fold_models import FoldResult, judge_folds
+from eigenslide.training.reproduce.from_scores import SIDE_PRIOR, cimil_from_scores, score_tables
+from eigenslide.training.reproduce.results import Cell, Reproduction, ResultTable
+from eigenslide.training.reproduce.settings import CimilCrcSettings
+from eigenslide.training.results import TuneReport
+from eigenslide.training.settings import TuneSettings
+from eigenslide.training.tune import tune
+
+PAPER = "CIMIL-CRC (Hezi et al., 2024)"
+PRESET = "cimil-crc"
+METRICS = {"AUROC": "auroc", "AUPRC": "auprc", "F1": "f1", "kappa": "kappa", "accuracy": "accuracy"}
+PUBLISHED: dict[str, tuple[float | None, ...]] = {
+    "Baseline": (0.79, 0.64, 0.63, 0.52, 0.82),
+    "CI-Baseline": (0.88, 0.80, 0.72, 0.63, 0.88),
+    "CI-CRC": (None, None, 0.71, 0.40, 0.70),
+    "MIL-CRC": (0.86, 0.80, 0.75, 0.67, 0.87),
+    "CIMIL-CRC": (0.92, 0.86, 0.80, 0.73, 0.89),
+}
+"""The paper's Table 1, in the order of `METRICS`."""
+COMPARED = (("MIL-CRC", "Baseline"), ("CIMIL-CRC", "CI-Baseline"))
+
+_MIL = {"aggregator": "cimil", "set": {"eigenvectors": 90, "smoothing": 0.01}}
+MODELS: dict[str, dict[str, Any]] = {
+    "Baseline": {"aggregator": "averaging"},
+    "CI-Baseline": {"aggregator": "averaging", **SIDE_PRIOR},
+    "CI-CRC": {"aggregator": "constant", "threshold": 0.5, **SIDE_PRIOR},
+    "MIL-CRC": _MIL,
+    "CIMIL-CRC": _MIL | SIDE_PRIOR,
+}
+"""Each model's options for `tune`. Those with `cimil` read features, the others probabilities."""
+
+
+@verb(CimilCrcSettings)
+def reproduce_cimil_crc(settings: CimilCrcSettings) -> Reproduction:
+    """Fine-tune, fit and register the five models, and judge each fold's as the paper does."""
+    labels = settings.labels or f"{absolute(settings.data)}/patients.csv"
+    table = read_table(labels, wanted=["msi"])
+    if not table.find("side"):
+        raise InputError(f"{labels} has no column 'side'; add each tumour's side or anatomic site")
+    if score_tables(settings.data):
+        tables = [*cimil_from_scores(settings.data, labels, settings), _published_table()]
+        note = "Tile scores hold no feature maps, so MIL-CRC and CIMIL-CRC can't be fitted."
+        return Reproduction(paper=PAPER, tables=tables, notes=[note])
+
+    cohort = {
+        "labels": labels,
+        "target": "msi",
+        "split_column": table.find("split"),
+        "folds": settings.folds,
+        "seed": settings.seed,
+    }
+    options = values_of(settings, LessonSettings) | cohort
+    options |= {"preset": PRESET, "encoder": settings.encoder or ()}
+    lesson = lesson_of(FinetuneSettings(settings.data, **options))
+    name = f"{PRESET}-{short_hash(absolute(settings.data), lesson, cohort)[:8]}"
+    reports, results = {}, {}
+    with connected():
+        tuned = finetune(settings.data, features=(name,), **options)
+        for model, own in MODELS.items():
+            given = own | cohort | values_of(settings, WorkspaceSettings)
+            given["features"] = tuned.features[own["aggregator"] != "cimil"]
+            given["model"] = f"{name}-{model.lower()}"
+            reports[model] = tune(**given)
+            results[model] = judge_folds(
+                TuneSettings(**given), reports[model].model_uri, Workspace.of(settings)
+            )
+    notes = _notes(lesson, reports["CIMIL-CRC"])
+    notes += [f"Left out {each.slide_id}: {each.reason}" for each in tuned.failures]
+    tables = [_main_table(results, reports), _test_table(results), _registered_table(reports)]
+    return Reproduction(paper=PAPER, tables=tables, notes=notes)
+
+
+def _published(model: str) -> dict[str, Cell]:
+    return dict(zip(METRICS, PUBLISHED[model], strict=True))
+
+
+def _published_table() -> ResultTable:
+    rows = [{"model": model, **_published(model)} for model in PUBLISHED]
+    return ResultTable(title="Published, with EfficientNet-B7", rows=rows)
+
+
+def _main_table(
+    results: dict[str, list[FoldResult]], reports: dict[str, TuneReport]
+) -> ResultTable:
+    rows: list[dict[str, Cell]] = []
+    for model, folds in results.items():
+        ours = {shown: _mean([f.metrics[key] for f in folds]) for shown, key in METRICS.items()}
+        rows.append({"model": model, "source": "ours", **ours})
+        rows.append({"model": model, "source": "published", **_published(model)})
+    judges = "the test split" if reports["Baseline"].test else "its held-out patients"
+    return ResultTable(title=f"Each fold's model on {judges}, averaged over the folds", rows=rows)
+
+
+def _mean(values: list[float]) -> float | None:
+    return None if np.isnan(values).all() else float(np.nanmean(values))
+
+
+def _test_table(results: dict[str, list[FoldResult]]) -> ResultTable:
+    rows: list[dict[str, Cell]] = []
+    for better, worse in COMPARED:
+        row: dict[str, Cell] = {"model": better, "against": worse}
+        for shown in ("AUROC", "AUPRC"):
+            a, b = ([f.metrics[METRICS[shown]] for f in results[m]] for m in (better, worse))
+            row[f"paired t-test, {shown}"] = paired_t_test(a, b)
+        pairs = zip(results[better], results[worse], strict=True)
+        row["McNemar, largest of the folds"] = max(
+            (p for a, b in pairs if (p := mcnemar(a.correct, b.correct)) is not None), default=None
+        )
+        rows.append(row)
+    return ResultTable(title="p-values (published: t-tests < 0.01, McNemar < 0.03)", rows=rows)
+
+
+def _registered_table(reports: dict[str, TuneReport]) -> ResultTable:
+    rows: list[dict[str, Cell]] = [
+        {"model": model, "cv AUROC": report.cv.auroc}
+        | ({"test AUROC": report.test.auroc} if report.test else {})
+        | {"registered as": report.model_uri}
+        for model, report in reports.items()
+    ]
+    return ResultTable(title="The registered models, each the mean of its folds'", rows=rows)
+
+
+def _notes(lesson: Lesson, report: TuneReport) -> list[str]:
+    preset = vars(replace(PRESETS[PRESET], seed=lesson.seed))
+    changed = {key: value for key, value in vars(lesson).items() if value != preset[key]}
+    notes = [
+        "The paper gives no thresholds. Ours give the best F1 on out-of-fold scores of other "
+        "patients, but CI-CRC calls every tumour MSI that isn't left-sided."
+    ]
+    if changed:
+        listed = (f"{k} {v[0] if isinstance(v, tuple) else v}" for k, v in changed.items())
+        notes.append(f"Fine-tuning departs from the preset in {', '.join(listed)}.")
+    if report.test is None:
+        notes.append("The table has no test split, so our figures are not on the paper's patients.")
+    if report.cv.bag_sizes_matched:
+        notes.append(
+            "Bag size predicts the label, so models learn from sub-bags of matched sizes, and are "
+            "judged on such where it does so too. The paper keeps whole bags."
+        )
+    return notes
