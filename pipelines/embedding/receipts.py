@@ -49,7 +49,9 @@ def stream_receipts(
     with ThreadPoolExecutor(1) as fetcher:
         try:
             bundles = dataset._build_bundle_iterator(executor)
-            blocks = (ray.get(block) for bundle in bundles for block in bundle.block_refs)
+            blocks = (
+                block for bundle in bundles for block in ray.get(list[Any](bundle.block_refs))
+            )
             while True:
                 coming = fetcher.submit(next, blocks, None)
                 while not wait([coming], IDLE_EVERY_S).done:
