@@ -86,7 +86,8 @@ def compare(settings: CompareSettings) -> Comparison:
     ):
         by_fold = [_fold_aurocs(each, positive) for each in (first, second)]
         means = {
-            name: defined(np.mean(v)) for name, v in zip(("first", "second"), by_fold, strict=True)
+            name: defined(float(np.mean(v)))
+            for name, v in zip(("first", "second"), by_fold, strict=True)
         }
         p_value = paired_t_test(*by_fold)
         tests.append(

@@ -9,7 +9,11 @@ from eigenslide.training.aggregators.bags import Array
 from eigenslide.training.evaluation.calibration import Calibration
 from eigenslide.training.evaluation.metrics import Calls, Patients, discrimination
 from eigenslide.training.evaluation.priors import Prior
-from eigenslide.training.evaluation.thresholds import choose_threshold, predictions
+from eigenslide.training.evaluation.thresholds import (
+    calibrated_threshold,
+    choose_threshold,
+    predictions,
+)
 
 LEAST_PRIOR_GAIN = 0.005
 
@@ -56,8 +60,8 @@ class DecisionRule:
         return Decision(
             calibration=calibration,
             prior=prior,
-            threshold=self._threshold(_updated(image, prior, patients), patients, weights),
-            image_threshold=self._threshold(image, patients, weights),
+            threshold=self._threshold(image, prior, patients, weights),
+            image_threshold=self._threshold(image, None, patients, weights),
         )
 
     def _prior(self, image: Array, patients: Patients, weights: Array) -> Prior | None:
@@ -69,11 +73,15 @@ class DecisionRule:
         )
         return priors[np.argmax(aurocs > aurocs.max() - LEAST_PRIOR_GAIN)]
 
-    def _threshold(self, scores: Array, patients: Patients, weights: Array) -> float | None:
-        if self.threshold is not None or scores.shape[-1] > 2:
+    def _threshold(
+        self, image: Array, prior: Prior | None, patients: Patients, weights: Array
+    ) -> float | None:
+        if self.threshold is not None or image.shape[-1] > 2:
             return self.threshold
-        positive = patients.labels == 1
-        return choose_threshold(scores[..., 1], positive, weights, sensitivity=self.sensitivity)
+        scores, positive = _updated(image, prior, patients)[..., 1], patients.labels == 1
+        if self.sensitivity is None and (prior is None or prior.kind == "odds"):
+            return calibrated_threshold(scores, positive, weights)
+        return choose_threshold(scores, positive, weights, sensitivity=self.sensitivity)
 
 
 def _updated(image: Array, prior: Prior | None, patients: Patients) -> Array:

@@ -24,6 +24,24 @@ def choose_threshold(
     return float(np.append(levels[::-1], 0)[chosen : chosen + 2].mean())
 
 
+def calibrated_threshold(scores: Array, positive: Array, weights: Array) -> float:
+    """For calibrated scores the F1 is best at half its own maximum (Lipton et al. 2014).
+
+    The peak's height is far steadier than its place, which a few patients decide. The place is
+    kept where calibration fits so poorly that half the height loses more than a standard error.
+    """
+
+    def f1(threshold: float) -> float:
+        called = weights * (scores >= threshold).mean(axis=1)
+        return float(2 * called[positive].sum() / (called.sum() + positives))
+
+    positives = weights[positive].sum()
+    peak = choose_threshold(scores, positive, weights, sensitivity=None)
+    best = f1(peak)
+    error = np.sqrt(max(best * (1 - best), 0) / positives)
+    return best / 2 if f1(best / 2) >= best - error else peak
+
+
 def predictions(probabilities: Array, threshold: float | None) -> Array:
     """The class of each row of (..., classes) probabilities. Past two classes, the likeliest."""
     if threshold is None:

@@ -9,7 +9,7 @@ from eigenslide.training.evaluation.calibration import Calibration
 from eigenslide.training.evaluation.decision import DecisionRule
 from eigenslide.training.evaluation.metrics import Patients
 from eigenslide.training.evaluation.priors import Prior
-from eigenslide.training.evaluation.thresholds import choose_threshold
+from eigenslide.training.evaluation.thresholds import calibrated_threshold, choose_threshold
 
 
 def two_class(positive):
@@ -45,6 +45,17 @@ def test_thresholds_give_the_best_f1_or_the_wanted_sensitivity(seed):
     screening = choose_threshold(scores[:, None], positive, np.ones(40), sensitivity=0.9)
     lowest_called = scores[scores >= screening].min()
     assert (scores[positive] >= screening).mean() >= 0.9 > (scores[positive] > lowest_called).mean()
+
+
+def test_a_calibrated_threshold_is_steadier_than_the_peak_and_yields_to_a_clear_one():
+    rng, once = np.random.default_rng(0), np.ones(100)
+    cohorts = [(p, rng.random(100) < p[:, 0]) for p in rng.random((50, 100, 1))]
+    peaks = [choose_threshold(*cohort, once, sensitivity=None) for cohort in cohorts]
+    assert np.std([calibrated_threshold(*cohort, once) for cohort in cohorts]) < 0.75 * np.std(
+        peaks
+    )
+    low = np.linspace(0, 0.2, 100)
+    assert calibrated_threshold(low[:, None], low > 0.1, once) == pytest.approx(0.1)
 
 
 def test_learned_odds_stay_calibrated_within_each_value():
