@@ -76,7 +76,8 @@ def _steps(
     embedding = validated(
         EmbedSettings, source, features=(name,), encoder=("pixels",), tile_px=tile_px, **slides
     )
-    options = values_of(settings, TuneSettings) | {"features": name, "labels": labels}
+    options = values_of(settings, TuneSettings)
+    options |= {"features": name, "labels": labels}
     if images:
         options |= {"target": image_table.TARGET, "positive": ("1",), "id_column": "patient_id"}
     search = validated(TuneSettings, **options)
