@@ -13,6 +13,7 @@ from eigenslide.pipelines.sources.records import (
     Entry,
     File,
     Named,
+    Rejected,
     SlideSource,
     Sources,
     Stated,
@@ -21,7 +22,6 @@ from eigenslide.pipelines.sources.regions import find_regions
 from eigenslide.store.errors import InputError, some_of
 from eigenslide.store.identifiers import slide_id_of
 from eigenslide.store.locations import absolute
-from eigenslide.store.records import Failure
 from eigenslide.store.slide_facts import compile_pattern
 from eigenslide.store.tables import TABLE_SUFFIXES
 
@@ -60,9 +60,9 @@ def discover(
     for slide in sorted(named, key=lambda slide: slide.slide_id):
         outline = outlines.get(slide.slide_id)
         if problem := _problem(slide):
-            rejected.append(Failure(slide_id=slide.slide_id, reason=problem))
+            rejected.append(_rejected(slide, problem))
         elif isinstance(outline, str):
-            rejected.append(Failure(slide_id=slide.slide_id, reason=outline))
+            rejected.append(_rejected(slide, outline))
         else:
             slides.append(_source(slide, slide_mpp, outline, alone=bool(file) and not is_manifest))
     return Sources(slides, rejected, dict(sorted(ignored.items())))
@@ -85,6 +85,10 @@ def _problem(slide: Named) -> str | None:
     if not any(one.file.size_bytes for one in slide.found):
         return f"the file {slide.found[0].file.uri!r} is empty; copy it again"
     return None
+
+
+def _rejected(slide: Named, reason: str) -> Rejected:
+    return Rejected(slide_id=slide.slide_id, patient_id=slide.patient_id, reason=reason)
 
 
 def _source(

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from itertools import pairwise
 
 from eigenslide.store.identifiers import without_extension
@@ -12,14 +12,20 @@ _GROUP_WORD = re.compile(
     r"|pos(itive)?|neg(ative)?|mut(ant|ated)?|wt|wild(type)?|high|low|yes|no|true|false|controls?"
     r"|(non)?responders?|train(ing)?|val(id|idation)?|test(ing)?|luad|lusc|coad|read|gbm|lgg"
     r"|(class|label|fold|grade|split|batch)(es|s|\d*|[a-z])"
+    r"|(cms|gleason|isup|stage|subtype|cluster|group|score)\d+"
 )
 _PLAIN_WORD = re.compile(
     r"tiles?|patch(es)?|images?|imgs?|slides|wsis?|data|jpe?g|png|tiff?|svs|he|set|type|non"
     r"|(5|10|20|40)x|x(5|10|20|40)|\d+px|level\d"
 )
 _TWO_WORD_GROUP = re.compile(
-    r"(?<![a-z])(class|label|fold|grade|split|batch|level|msi)[\W_]+(?=\w\d*(?![^\W_]))"
+    r"(?<![a-z])(class|label|fold|grade|split|batch|level|msi|cms|gleason|isup|stage|subtype|cluster|group"
+    r"|score)[\W_]+(?=\w\d*(?![^\W_]))"
 )
+
+# `colon_aca` or `03_COMPLEX`, but not `patient_a`.
+_ONLY_WORDS = re.compile(r"(?!p(at(ient)?|t)?[\W_]|patient|case|subject)(\d\d?[\W_])?\D+", re.I)
+_MOST_NUMBERED_CLASSES = 10
 
 _LETTERED = re.compile(r"(?<![a-z])x[=_-]?(\d{1,9})[\W_]*y[=_-]?(\d{1,9})(?!\d)", re.IGNORECASE)
 _BRACKETED = re.compile(r"\((\d{1,9})(?:\.\d+)?, ?(\d{1,9})(?:\.\d+)?\)")
@@ -43,6 +49,12 @@ def could_be_an_id(folder: str) -> bool:
 def names_a_group(folder: str) -> bool:
     """Whether a folder is named for a class or a split, and so holds many patients."""
     return not could_be_an_id(folder) and any(map(_GROUP_WORD.fullmatch, _words(folder)))
+
+
+def could_be_classes(folders: Set[str]) -> bool:
+    """Whether sibling folders are named as classes are: all by words, or counting from 0."""
+    counting = set(map(str, range(min(len(folders), _MOST_NUMBERED_CLASSES))))
+    return len(folders) > 1 and (folders == counting or all(map(_ONLY_WORDS.fullmatch, folders)))
 
 
 def tile_coords(names: Sequence[str]) -> tuple[tuple[int, int], ...] | None:

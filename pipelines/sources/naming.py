@@ -12,7 +12,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from eigenslide.pipelines.sources.names import could_be_an_id, names_a_group, rival_origins
+from eigenslide.pipelines.sources.names import (
+    could_be_an_id,
+    could_be_classes,
+    names_a_group,
+    rival_origins,
+    tile_coords,
+)
 from eigenslide.pipelines.sources.records import Found, Named
 from eigenslide.store.errors import InputError, some_of
 from eigenslide.store.identifiers import (
@@ -181,8 +187,13 @@ def _by_folder(owners: dict[str, list[Found]], places: dict[str, Place]) -> list
                 f"the tiles in {other!r} and {owner!r} may or may not be one patient's; {_SAY_WHO}"
             )
         named.append(Named(slide, slide, tiles))
+    folders = some_of(slide.slide_id for slide in named)
+    # Tiles that each have a place of their own come from one slide, whatever their folder's name.
+    if could_be_classes({slide.slide_id for slide in named}) and not all(
+        tile_coords([one.file.name for one in slide.found]) for slide in named
+    ):
+        raise InputError(f"the folders of tiles {folders} may be classes or patients; {_SAY_WHO}")
     if named:
-        folders = some_of(slide.slide_id for slide in named)
         logger.info("each folder of tiles is one patient: %s; if not, %s", folders, _SAY_WHO)
     return named
 

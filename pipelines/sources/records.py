@@ -28,11 +28,16 @@ class SlideSource:
     """Changes with the files' sizes and times, the pixel size and the regions file."""
 
 
+class Rejected(Failure):
+    patient_id: str
+    """Empty if that is what is unknown."""
+
+
 @dataclass(frozen=True)
 class Sources:
     slides: list[SlideSource]
     """In order of slide id."""
-    rejected: list[Failure]
+    rejected: list[Rejected]
     """Slides that can't be used."""
     ignored: dict[str, str]
     """Files and folders that are not slides, each with the reason."""
