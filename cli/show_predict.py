@@ -32,4 +32,9 @@ def show_predictions(report: PredictReport, console: Console) -> None:
     )
     if report.no_tissue:
         console.print(f"No tissue, so not scored: {some_of(report.no_tissue)}.")
+    if report.incomplete:
+        console.print(
+            f"Not scored, because a slide of theirs failed: {some_of(report.incomplete)}. Repair "
+            "it, or take it out of the source (for a feature set, with `store delete --slide`)."
+        )
     show_failures("Failed", report.failures, console)

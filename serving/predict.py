@@ -43,12 +43,14 @@ class PredictReport(Frozen):
     predictions: list[Prediction]
     no_tissue: list[str]
     failures: list[Failure]
+    incomplete: list[str]
+    """Patients who have tiles, but no score because another of their slides failed."""
     out: str | None
 
 
 @verb(PredictSettings)
 def predict(settings: PredictSettings) -> PredictReport:
-    """Score each patient on all of their tiles. A patient without any gets no score."""
+    """Score each patient on all of their tiles. One with none, or a failed slide, gets no score."""
     if settings.source is None and settings.features is None:
         raise InputError("give the slides to score, or a feature set with --features")
     _check_out(settings)
@@ -56,14 +58,16 @@ def predict(settings: PredictSettings) -> PredictReport:
     model = load_model(settings.model, workspace)
     clinical = _clinical_values(model, settings)
     store = FeatureStore(workspace.store_uri)
-    failures: list[Failure] = []
     if settings.source is None:
         features = store.open(str(settings.features))
         model.check_recipe(features.recipe, features=features.name)
         records = features.slides()
     else:
-        features, records, failures = _embed(settings.source, model, store, settings)
-    predictions = _score(model, features, records, clinical)
+        features, records = _embed(settings.source, model, store, settings)
+    failed = [record for record in records if record.state == "failed"]
+    incomplete = {patient_id_of(record.patient_id) for record in failed}
+    whole = [record for record in records if patient_id_of(record.patient_id) not in incomplete]
+    predictions = _score(model, features, whole, clinical)
     if settings.out:
         _write(predictions, model, settings.out)
     if settings.features is None:
@@ -74,7 +78,10 @@ def predict(settings: PredictSettings) -> PredictReport:
         threshold=model.threshold,
         predictions=predictions,
         no_tissue=[record.slide_id for record in records if record.state == "no tissue"],
-        failures=failures,
+        failures=[Failure(slide_id=record.slide_id, reason=record.reason) for record in failed],
+        incomplete=sorted(
+            incomplete & {patient_id_of(r.patient_id) for r in records if r.state == "done"}
+        ),
         out=settings.out,
     )
 
@@ -105,7 +112,7 @@ def _clinical_values(model: TrainedModel, settings: PredictSettings) -> Mapping[
 
 def _embed(
     source: str, model: TrainedModel, store: FeatureStore, settings: PredictSettings
-) -> tuple[FeatureSet, list[SlideRecord], list[Failure]]:
+) -> tuple[FeatureSet, list[SlideRecord]]:
     """The source's slides in a feature set of the model's recipe."""
     started, recipe = time.time(), model.recipe
     if recipe.tiling is None or recipe.encoding is None:
@@ -123,8 +130,17 @@ def _embed(
         store = FeatureStore(f"{store.uri}/{SIDE_FOLDER}/predictions/{job}")
     features = store.create(settings.features or "prediction", recipe)
     report = embed_sources(sources, [Target(encoder, features)], settings, started=started)
-    wanted = {s.slide_id for s in sources.slides} - {f.slide_id for f in report.failures}
-    return features, [r for r in features.slides() if r.slide_id in wanted], report.failures
+    stored = {record.slide_id: record for record in features.slides()}
+    records = {slide.slide_id: stored[slide.slide_id] for slide in sources.slides}
+    records |= {
+        slide.slide_id: SlideRecord(slide_id=slide.slide_id, patient_id=slide.patient_id)
+        for slide in sources.rejected
+    }
+    # The set may still hold the rows of a file that has since been replaced by one that fails.
+    for failure in report.failures:
+        failed = {"state": "failed", "reason": failure.reason}
+        records[failure.slide_id] = records[failure.slide_id].model_copy(update=failed)
+    return features, list(records.values())
 
 
 def _score(

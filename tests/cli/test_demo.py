@@ -104,3 +104,15 @@ def test_check_counts_what_is_left(demo, tmp_path):
     assert fresh.storage_bytes == fresh.tiles * 2 * stored.recipe.width
     assert fresh.seconds > 0
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.usefixtures("ray_session")
+def test_a_patient_with_a_failed_slide_gets_no_score(demo, tmp_path):
+    for patient in "ABC":
+        shutil.copy(demo.workspace / "demo/slides/synthetic-00.svs", tmp_path / f"{patient}_1.svs")
+    (tmp_path / "B_2.svs").write_bytes(b"II*\0")
+    (tmp_path / "C_2.svs").touch()
+    kept = {"features": "new", "store": tmp_path / ".store"}
+    report = predict(demo, tmp_path, patient_pattern="^[A-C]", **kept)
+    assert ([p.patient_id for p in report.predictions], report.incomplete) == (["A"], ["B", "C"])
+    assert "B" in predict(demo, **kept).incomplete
