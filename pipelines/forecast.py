@@ -4,6 +4,8 @@ import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -15,10 +17,12 @@ from eigenslide.pipelines.embed import (
     recipe_of,
     tiling_of,
 )
+from eigenslide.pipelines.embedding.attempts import CRASHED
 from eigenslide.pipelines.embedding.blame import blame
 from eigenslide.pipelines.embedding.planner import Todo, plan_slide
 from eigenslide.pipelines.embedding.selection import select
 from eigenslide.pipelines.encoders import Encoder, EncoderSpec, load_encoder
+from eigenslide.pipelines.isolation import map_isolated
 from eigenslide.pipelines.settings import RecipeSettings
 from eigenslide.pipelines.slides import check_scale, open_slide
 from eigenslide.pipelines.sources import Sources
@@ -77,20 +81,14 @@ def _estimate_tiles(todos: Sequence[Todo], tiling: Tiling) -> tuple[int, list[Fa
     slides = [todo for todo in todos if not todo[0].tile_files]
     sample = {todo[0].slide_id for todo in slides[:: -(-len(slides) // SAMPLED_SLIDES) or 1]}
 
-    def inspect(todo: Todo) -> tuple[float, int | None] | Failure:
-        source, record = todo
-        try:
-            with open_slide(source.uri, mpp=source.mpp, fallback_mpp=source.fallback_mpp) as slide:
-                check_scale(slide, tiling)
-                area_um2 = slide.size_level0[0] * slide.size_level0[1] * slide.mpp**2
-            sampled = source.slide_id in sample
-            return area_um2, len(plan_slide(source, record, tiling)[0].run) if sampled else None
-        except Exception as error:
-            return Failure(slide_id=source.slide_id, reason=blame(record, error).reason)
-
+    inspected = map_isolated(
+        partial(_inspect, tiling=tiling, sample=sample),
+        slides,
+        crashed=lambda todo: Failure(slide_id=todo[0].slide_id, reason=CRASHED),
+    )
     results = []
-    with track("Opening", total=len(slides), unit="slides") as meter, ThreadPoolExecutor() as pool:
-        for result in pool.map(inspect, slides):
+    with track("Opening", total=len(slides), unit="slides") as meter, closing(inspected):
+        for result in inspected:
             results.append(result)
             meter.advance()
     readable = [result for result in results if not isinstance(result, Failure)]
@@ -101,6 +99,19 @@ def _estimate_tiles(todos: Sequence[Todo], tiling: Tiling) -> tuple[int, list[Fa
     pre_cut = sum(len(source.tile_files) for source, _ in todos)
     failures = [result for result in results if isinstance(result, Failure)]
     return pre_cut + round(per_um2 * sum(area for area, _ in readable)), failures
+
+
+def _inspect(todo: Todo, *, tiling: Tiling, sample: set[str]) -> tuple[float, int | None] | Failure:
+    """A slide's area in µm², and its tiles if it is in the sample."""
+    source, record = todo
+    try:
+        with open_slide(source.uri, mpp=source.mpp, fallback_mpp=source.fallback_mpp) as slide:
+            check_scale(slide, tiling)
+            area_um2 = slide.size_level0[0] * slide.size_level0[1] * slide.mpp**2
+        sampled = source.slide_id in sample
+        return area_um2, len(plan_slide(source, record, tiling)[0].run) if sampled else None
+    except Exception as error:
+        return Failure(slide_id=source.slide_id, reason=blame(record, error).reason)
 
 
 def _rate(spec: EncoderSpec, settings: RecipeSettings) -> float:

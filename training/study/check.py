@@ -4,9 +4,11 @@ from pathlib import PurePath
 
 from eigenslide.pipelines.embed import find_slides, tiling_of
 from eigenslide.pipelines.forecast import Forecast, forecast
+from eigenslide.pipelines.settings import RecipeSettings
+from eigenslide.store.errors import InputError
 from eigenslide.store.recipe import Frozen
 from eigenslide.store.records import Failure
-from eigenslide.store.settings import verb
+from eigenslide.store.settings import values_of, verb
 from eigenslide.training.study.run import check_labels
 from eigenslide.training.study.settings import CheckSettings
 from eigenslide.training.study.study_file import read_study
@@ -34,6 +36,7 @@ def check(settings: CheckSettings) -> CheckReport:
     if PurePath(settings.study).suffix.lower() not in (".yaml", ".yml"):
         sources = find_slides(settings.study, settings, tiling_of(settings))
         return CheckReport(embed=forecast(sources, settings))
+    _refuse_flags(settings)
     study = read_study(settings.study, settings)
     sources = find_slides(study.embed.source, study.embed, tiling_of(study.embed))
     joined = check_labels(study, sources)
@@ -44,3 +47,11 @@ def check(settings: CheckSettings) -> CheckReport:
         without_label=list(joined.only_in_store),
     )
     return CheckReport(embed=forecast(sources, study.embed), tune=labels)
+
+
+def _refuse_flags(settings: CheckSettings) -> None:
+    """`run` takes none of these, so a check that used or ignored them would mislead."""
+    plain = RecipeSettings(workspace=settings.workspace, store=settings.store)
+    for name, value in values_of(settings, RecipeSettings).items():
+        if value != getattr(plain, name):
+            raise InputError(f"with a study file, set {name} under embed in it, and not by a flag")

@@ -1,0 +1,50 @@
+"""Work that can crash its process, done in other processes and without a cluster."""
+
+import os
+import signal
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import BrokenExecutor
+from contextlib import contextmanager
+from typing import TypeVar
+
+# Unlike the standard library's pool, loky doesn't run the caller's script again in each worker.
+from joblib.externals.loky import ProcessPoolExecutor, cpu_count
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+MOST_PROCESSES = 16
+
+
+def map_isolated(
+    work: Callable[[T], R], items: Sequence[T], *, crashed: Callable[[T], R]
+) -> Generator[R]:
+    """`work(item)` for each item in order, or `crashed(item)` for one that kills its process."""
+    done, alone = 0, False
+    while done < len(items):
+        # A crash among several processes names no culprit, so one process goes on until it recurs.
+        processes = 1 if alone else min(MOST_PROCESSES, cpu_count(), len(items) - done)
+        with _pool(processes) as pool:
+            try:
+                for result in pool.map(work, items[done:]):
+                    done += 1
+                    yield result
+            except BrokenExecutor:
+                if processes == 1:
+                    yield crashed(items[done])
+                    done += 1
+                alone = processes > 1
+
+
+@contextmanager
+def _pool(processes: int) -> Iterator[ProcessPoolExecutor]:
+    pool = ProcessPoolExecutor(
+        processes,
+        initializer=signal.signal,
+        initargs=(signal.SIGINT, signal.SIG_IGN),
+        env={"PYTHONFAULTHANDLER": os.environ.get("PYTHONFAULTHANDLER", "")},
+    )
+    try:
+        yield pool
+    finally:
+        pool.shutdown(kill_workers=True)
