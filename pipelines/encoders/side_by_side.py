@@ -26,5 +26,5 @@ class SideBySide(nn.Module):
         _, n_classes, columns = map(int, self.heads.shape)
         pooled = vectors.float().unflatten(2, (-1, columns - 1)).mean(dim=2, keepdim=True)
         # A matrix product would be cast to half precision.
-        logits = (pooled * self.heads[..., :-1]).sum(dim=3) + self.heads[..., -1]
+        logits: Tensor = (pooled * self.heads[..., :-1]).sum(dim=3) + self.heads[..., -1]
         return logits.softmax(dim=2)[..., first_kept_class(n_classes) :].flatten(1)

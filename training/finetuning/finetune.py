@@ -82,7 +82,8 @@ def finetune(settings: FinetuneSettings) -> FinetuneReport:
         key = short_hash(*facts, seen.cohort.labels.tolist())
         _refuse_other_sets(store, names, key)
         folder = places.encoder_folder(store.uri, key)
-        if saved_history(folder) is None:
+        history = saved_history(folder)
+        if history is None:
             from eigenslide.training.finetuning.workers import train_folds
 
             runs = {record.slide_id: run for record, run in planned if run}
@@ -90,7 +91,7 @@ def finetune(settings: FinetuneSettings) -> FinetuneReport:
             job = _job(backbone, lesson, seen, folds, runs, settings, checkpoints)
             require_shared_store(store.uri)
             train_folds(job, placement)
-            save_encoder(job, memory, folder)
+            history = save_encoder(job, memory, folder)
             remove_folder(checkpoints)
         encoder = resolve_encoder(folder)
         features = store.create(name, recipe_of(encoder, tiling))
@@ -99,9 +100,9 @@ def finetune(settings: FinetuneSettings) -> FinetuneReport:
     assert classifiers is not None
     store_probabilities(features, classifiers, names[1])
     return FinetuneReport(
-        **dict(report) | {"features": names},
+        **dict(report.model_copy(update={"features": names})),
         encoder=folder,
-        folds=saved_history(folder),
+        folds=history,
         classes=seen.cohort.class_counts(),
         notes=notes,
     )

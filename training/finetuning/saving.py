@@ -26,7 +26,7 @@ class _History(Frozen):
     folds: list[FoldHistory]
 
 
-def save_encoder(job: Job, memory: Folds, folder: str) -> None:
+def save_encoder(job: Job, memory: Folds, folder: str) -> list[FoldHistory]:
     checkpoints = [load_checkpoint(job.folder, fold) for fold in range(job.n_folds)]
     kept = [checkpoint.kept for checkpoint in checkpoints]
     heads = np.stack([np.column_stack([each["head.weight"], each["head.bias"]]) for each in kept])
@@ -49,6 +49,7 @@ def save_encoder(job: Job, memory: Folds, folder: str) -> None:
         for fold, checkpoint in enumerate(checkpoints)
     ]
     write_file(f"{folder}/{_HISTORY_FILE}", _History(folds=history).model_dump_json().encode())
+    return history
 
 
 def saved_history(folder: str) -> list[FoldHistory] | None:

@@ -60,7 +60,7 @@ def reproduce_cimil_crc(settings: CimilCrcSettings) -> Reproduction:
         note = "Tile scores hold no feature maps, so MIL-CRC and CIMIL-CRC can't be fitted."
         return Reproduction(paper=PAPER, tables=tables, notes=[note])
 
-    cohort = {
+    cohort: dict[str, Any] = {
         "labels": labels,
         "target": "msi",
         "split_column": table.find("split"),
