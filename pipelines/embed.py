@@ -17,9 +17,10 @@ from eigenslide.pipelines.encoders import RECOMMENDED, EncoderSpec, resolve_enco
 from eigenslide.pipelines.settings import EmbedSettings, RecipeSettings, SlideSettings
 from eigenslide.pipelines.sources import Sources, discover
 from eigenslide.store.errors import InputError, some_of
+from eigenslide.store.feature_set import FeatureSet
 from eigenslide.store.feature_store import FeatureStore, check_name, check_recipe
 from eigenslide.store.recipe import Frozen, Recipe, Tiling
-from eigenslide.store.records import Failure, IngestReport
+from eigenslide.store.records import Failure, IngestReport, SlideRecord
 from eigenslide.store.settings import verb
 
 log = logging.getLogger(__name__)
@@ -49,8 +50,8 @@ def embed(settings: EmbedSettings) -> EmbedReport:
     """Turn slides or tiles into stored vectors, skipping the slides that are done."""
     started = time.time()
     names = feature_set_names(settings)
-    tiling = tiling_of(settings)
-    sources = find_slides(settings.source, settings, tiling)
+    sources = find_slides(settings.source, settings, tile_px=settings.tile_px)
+    tiling = tiling_of(settings, sources)
     store = FeatureStore.of(settings)
     encoders = dict(zip(names, encoders_of(settings), strict=True))
     check_recipes(store, encoders, tiling)
@@ -96,12 +97,12 @@ def check_recipes(store: FeatureStore, encoders: dict[str, EncoderSpec], tiling:
         check_recipe(store.open(name), recipe_of(encoders[name], tiling))
 
 
-def tiling_of(settings: RecipeSettings) -> Tiling:
+def tiling_of(settings: RecipeSettings, sources: Sources) -> Tiling:
     tiling = Tiling(
         tile_px=settings.tile_px,
         mpp=settings.mpp,
         stain=settings.stain,
-        annotated_regions=settings.regions is not None,
+        annotated_regions=settings.regions is not None or sources.have_regions,
     )
     return tiling.model_copy(update={"tissue": "all"}) if settings.keep_background else tiling
 
@@ -112,14 +113,14 @@ def recipe_of(encoder: EncoderSpec, tiling: Tiling) -> Recipe:
     return Recipe(width=encoder.width, tiling=tiling, encoding=encoder.encoding)
 
 
-def find_slides(source: str, settings: SlideSettings, tiling: Tiling) -> Sources:
+def find_slides(source: str, settings: SlideSettings, *, tile_px: int) -> Sources:
     return discover(
         source,
         slide_mpp=settings.slide_mpp,
         patient_pattern=settings.patient_pattern,
         patient_folders=settings.patient_folders,
         regions=settings.regions,
-        tile_px=tiling.tile_px,
+        tile_px=tile_px,
     )
 
 
@@ -166,7 +167,9 @@ def _passes(sources: Sources, targets: Sequence[Target]) -> dict[tuple[int, ...]
     todos: dict[str, Todo] = {}
     lacking = defaultdict(list)
     for number, target in enumerate(targets):
-        selection = select(sources.slides, target.features.slides())
+        stored = target.features.slides()
+        selection = select(sources, stored)
+        _record_rejected(sources, target.features, stored)
         if selection.moved:
             target.features.reassign(selection.moved, corrected=False)
         for source, record in selection.todo:
@@ -176,6 +179,22 @@ def _passes(sources: Sources, targets: Sequence[Target]) -> dict[tuple[int, ...]
     for slide_id, todo in todos.items():
         passes[tuple(lacking[slide_id])].append(todo)
     return passes
+
+
+def _record_rejected(sources: Sources, features: FeatureSet, stored: Sequence[SlideRecord]) -> None:
+    """Slides that can't even be opened are failures in the store too."""
+    reasons = {record.slide_id: record.reason for record in stored}
+    records = [
+        SlideRecord(
+            slide_id=r.slide_id,
+            patient_id=r.patient_id or r.slide_id,
+            state="failed",
+            reason=r.reason,
+        )
+        for r in sources.rejected
+        if reasons.get(r.slide_id) != r.reason
+    ]
+    features.outcomes.add(records)
 
 
 def _timing(jobs: Sequence[Assembler], started: float) -> Timing | None:

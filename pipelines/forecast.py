@@ -52,16 +52,16 @@ class Forecast(Frozen):
 
 
 def forecast(sources: Sources, settings: RecipeSettings) -> Forecast:
-    store = FeatureStore.of(settings)
+    store, tiling = FeatureStore.of(settings), tiling_of(settings, sources)
     names = feature_set_names(settings) if settings.features and settings.encoder else []
     encoders = encoders_of(settings)
-    check_recipes(store, dict(zip(names, encoders, strict=False)), tiling_of(settings))
+    check_recipes(store, dict(zip(names, encoders, strict=False)), tiling)
     stored = [store.open(name).slides() if name in store.names() else [] for name in names]
-    lacking = (todo for records in stored or [[]] for todo in select(sources.slides, records).todo)
+    lacking = (todo for records in stored or [[]] for todo in select(sources, records).todo)
     todos = list({todo[0].slide_id: todo for todo in lacking}.values())
-    tiles, failures = _estimate_tiles(todos, tiling_of(settings))
+    tiles, failures = _estimate_tiles(todos, tiling)
     rate = 1 / sum(1 / _rate(each, settings) for each in encoders) if encoders and tiles else None
-    recipes = [recipe_of(each, tiling_of(settings)) for each in encoders]
+    recipes = [recipe_of(each, tiling) for each in encoders]
     tile_bytes = sum(each.width * np.dtype(vector_dtype(each)).itemsize for each in recipes)
     return Forecast(
         slides=len(sources.slides),

@@ -30,7 +30,9 @@ def state_of_actors(class_name: str, *, cpus: float, gpus: float, starting: str)
 
     ours = [
         actor
-        for actor in actors(job_id=ray.get_runtime_context().job_id).values()
+        for actor in actors(
+            job_id=ray.JobID.from_hex(ray.get_runtime_context().get_job_id())
+        ).values()
         if class_name in actor["ActorClassName"] and actor["State"] != "DEAD"
     ]
     if working := sum(actor["State"] == "ALIVE" for actor in ours):

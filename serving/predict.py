@@ -120,9 +120,9 @@ def _embed(
             f"model {model.name!r} learned from imported features, so it can't read slides; "
             "import the new patients' features and pass --features"
         )
-    if settings.regions and not recipe.tiling.annotated_regions:
-        raise InputError(f"model {model.name!r} learned from whole slides; leave out --regions")
-    sources = find_slides(source, settings, recipe.tiling)
+    sources = find_slides(source, settings, tile_px=recipe.tiling.tile_px)
+    if sources.have_regions and not recipe.tiling.annotated_regions:
+        raise InputError(f"model {model.name!r} learned from whole slides; leave out the regions")
     encoder = encoder_for(recipe.encoding, weights=settings.weights or kept_in(store.uri, recipe))
     if settings.features is None:
         # Named for the job, so that an interrupted one resumes.

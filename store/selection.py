@@ -22,16 +22,21 @@ def needed(
     known: Mapping[str, SlideRecord],
     *,
     outdated: Callable[[SlideRecord, SlideRecord], bool],
+    patients_stated: bool = True,
 ) -> Needed:
     """Compare a source's slides with the stored ones. A patient corrected in the store stays.
 
-    `outdated(stored, offered)` says whether a finished slide must be done again.
+    `outdated(stored, offered)` says whether a finished slide must be done again. Unless the
+    user has stated the patients, a slide that is its own patient merely lacks one, and keeps the
+    stored one: forgetting an option must not split a patient across folds.
     """
     todo, moved = [], {}
     for new in offered:
         old = known.get(new.slide_id)
         if old and old.patient_corrected:
             new = new.model_copy(update={"patient_id": old.patient_id, "patient_corrected": True})
+        elif old and not patients_stated and new.patient_id == new.slide_id:
+            new = new.model_copy(update={"patient_id": old.patient_id})
         if old is None or old.state == "failed":
             todo.append(new)
         elif outdated(old, new):

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from eigenslide.pipelines.embedding.planner import Todo
-from eigenslide.pipelines.sources import SlideSource, content_digest
+from eigenslide.pipelines.sources import SlideSource, Sources, content_digest
 from eigenslide.store.records import SlideRecord
 from eigenslide.store.selection import needed
 
@@ -17,7 +17,8 @@ class Selection:
     """Finished slides whose source now names another patient, with that patient."""
 
 
-def select(sources: Sequence[SlideSource], stored: Sequence[SlideRecord]) -> Selection:
+def select(found: Sources, stored: Sequence[SlideRecord]) -> Selection:
+    sources = found.slides
     known = {record.slide_id: record for record in stored}
     with ThreadPoolExecutor() as pool:
         touched = [s for s in sources if _was_touched(s, known.get(s.slide_id))]
@@ -35,8 +36,8 @@ def select(sources: Sequence[SlideSource], stored: Sequence[SlideRecord]) -> Sel
         SlideRecord(slide_id=s.slide_id, patient_id=s.patient_id, source=s.uri, stamp=s.stamp)
         for s in sources
     )
-    found = needed(offered, known, outdated=outdated)
-    return Selection([(by_id[record.slide_id], record) for record in found.todo], found.moved)
+    need = needed(offered, known, outdated=outdated, patients_stated=found.patients_stated)
+    return Selection([(by_id[record.slide_id], record) for record in need.todo], need.moved)
 
 
 def _was_touched(source: SlideSource, old: SlideRecord | None) -> bool:

@@ -65,7 +65,8 @@ def discover(
             rejected.append(_rejected(slide, outline))
         else:
             slides.append(_source(slide, slide_mpp, outline, alone=bool(file) and not is_manifest))
-    return Sources(slides, rejected, dict(sorted(ignored.items())))
+    stated = bool(pattern or patient_folders or any(one.stated.patient_id for one in found))
+    return Sources(slides, rejected, dict(sorted(ignored.items())), patients_stated=stated)
 
 
 def _common_folder(folders: list[str], beside: str) -> str:

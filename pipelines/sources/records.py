@@ -41,6 +41,12 @@ class Sources:
     """Slides that can't be used."""
     ignored: dict[str, str]
     """Files and folders that are not slides, each with the reason."""
+    patients_stated: bool = False
+    """A manifest, a pattern or the folders say who the patients are."""
+
+    @property
+    def have_regions(self) -> bool:
+        return any(slide.regions_uri for slide in self.slides)
 
 
 class File(NamedTuple):

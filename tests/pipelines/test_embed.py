@@ -76,9 +76,17 @@ def test_a_manifest_joins_slides_and_corrects_patients_without_embedding(embed, 
     manifest.write_text("path,patient_id\na.svs,007\nb.SVS,007\n")
     embed(manifest)
     assert store.open("set").bag("007").slide_ids == ("a", "b")
-    manifest.write_text("path,patient_id\na.svs,007\nb.SVS,7\n")
+    assert embed(slides).slides_skipped == 2
+    assert store.open("set").patients() == ["007"]
+    manifest.write_text("path,patient_id\na.svs,007\nb.SVS,7\ngone.svs,8\n")
     assert embed(manifest).slides_skipped == 2
     assert store.open("set").bag("7").slide_ids == ("b",)
+    assert [record.state for record in store.open("set").slides()] == ["done", "done", "failed"]
+
+    (slides / "a.geojson").write_text("[]")
+    manifest.write_text("path,regions\na.svs,a.geojson\n")
+    with pytest.raises(InputError, match="annotated_regions is False, not True"):
+        embed(manifest)
 
 
 def test_cutting_slides_and_sharing_a_pass_change_no_vector(

@@ -57,13 +57,14 @@ class FinetuneReport(EmbedReport):
 def finetune(settings: FinetuneSettings) -> FinetuneReport:
     """Fine-tune a tile classifier for each fold, and store its features and probabilities."""
     started, notes = time.time(), Notes()
-    lesson, tiling, store = lesson_of(settings), tiling_of(settings), FeatureStore.of(settings)
+    lesson, store = lesson_of(settings), FeatureStore.of(settings)
     (name,) = feature_set_names(replace(settings, encoder=lesson.encoder))
     names = [name, places.probabilities_name(name)]
     check_name(names[1])
     cohort = read_cohort(settings.labels, settings)
-    sources = find_slides(settings.source, settings, tiling)
-    todos = select(sources.slides, []).todo
+    sources = find_slides(settings.source, settings, tile_px=settings.tile_px)
+    tiling = tiling_of(settings, sources)
+    todos = select(sources, []).todo
     # A table that can't be divided is refused before any slide is opened.
     labelled, _ = divide(cohort, [record for _, record in todos], settings, Notes())
     wanted = {record.slide_id for records in labelled.slides.values() for record in records}

@@ -97,9 +97,10 @@ def _checked_cohort(embedding: EmbedSettings, searches: list[TuneSettings]) -> C
             f"the paper's protocol needs two classes, not {some_of(cohort.classes)}; "
             "pass --positive and --negative"
         )
-    tiling = tiling_of(embedding)
+    tiling = tiling_of(
+        embedding, find_slides(embedding.source, embedding, tile_px=embedding.tile_px)
+    )
     configurations((), searches[0].set, recipe_of(encoders_of(embedding)[0], tiling), 2)
-    find_slides(embedding.source, embedding, tiling)
     return cohort
 
 

@@ -2,7 +2,7 @@
 
 from pathlib import PurePath
 
-from eigenslide.pipelines.embed import find_slides, tiling_of
+from eigenslide.pipelines.embed import find_slides
 from eigenslide.pipelines.forecast import Forecast, forecast
 from eigenslide.pipelines.settings import RecipeSettings
 from eigenslide.store.errors import InputError
@@ -34,11 +34,11 @@ class CheckReport(Frozen):
 def check(settings: CheckSettings) -> CheckReport:
     """Find what would fail, and estimate tiles, storage and time. Nothing is stored."""
     if PurePath(settings.study).suffix.lower() not in (".yaml", ".yml"):
-        sources = find_slides(settings.study, settings, tiling_of(settings))
+        sources = find_slides(settings.study, settings, tile_px=settings.tile_px)
         return CheckReport(embed=forecast(sources, settings))
     _refuse_flags(settings)
     study = read_study(settings.study, settings)
-    sources = find_slides(study.embed.source, study.embed, tiling_of(study.embed))
+    sources = find_slides(study.embed.source, study.embed, tile_px=study.embed.tile_px)
     joined = check_labels(study, sources)
     labels = LabelCheck(
         patients=len(joined.cohort.patient_ids),

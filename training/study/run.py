@@ -1,7 +1,7 @@
 """The verb `run`."""
 
 from eigenslide.pipelines.cluster import connected
-from eigenslide.pipelines.embed import EmbedReport, embed, find_slides, tiling_of
+from eigenslide.pipelines.embed import EmbedReport, embed, find_slides
 from eigenslide.pipelines.settings import EmbedSettings
 from eigenslide.pipelines.sources import Sources
 from eigenslide.store.recipe import Frozen
@@ -29,7 +29,7 @@ class StudyReport(Frozen):
 def run(settings: RunSettings) -> StudyReport:
     """Embed, tune and register. Slides that fail are left out of the search, and listed."""
     study = read_study(settings.study, settings)
-    check_labels(study, find_slides(study.embed.source, study.embed, tiling_of(study.embed)))
+    check_labels(study, find_slides(study.embed.source, study.embed, tile_px=study.embed.tile_px))
     with connected():
         return StudyReport(
             embed=embed(**values_of(study.embed, EmbedSettings)),
