@@ -4,8 +4,12 @@ from pathlib import Path
 
 from eigenslide.pipelines.cluster import connected
 from eigenslide.store.errors import InputError
-from eigenslide.store.settings import verb
+from eigenslide.store.layout import short_hash
+from eigenslide.store.locations import absolute
+from eigenslide.store.settings import values_of, verb
 from eigenslide.store.tables import read_table
+from eigenslide.training.finetuning.finetune import finetune
+from eigenslide.training.finetuning.settings import LessonSettings
 from eigenslide.training.reproduce import mag_published
 from eigenslide.training.reproduce.from_scores import Protocol, on_test, prior_table, score_tables
 from eigenslide.training.reproduce.mag_published import Cells, Published
@@ -17,30 +21,58 @@ NOTES = [
     "As in the paper, bags are used whole and a patient is positive at 0.5 or more.",
     "The authors' SVM settings differ for each network. 'Chosen on validation' searches "
     "eigenslide's own grid without seeing the test split.",
-    "The released scores of training tiles come from networks that were fitted on those tiles.",
 ]
+FROM_SCORES = "The released scores of training tiles come from networks fitted on those tiles."
+FROM_TILES = (
+    "Training and validation patients are scored out of fold, and those folds validate. The "
+    "paper fits one network, and its SVM on that network's own training tiles."
+)
+PRESET_OF = {
+    "resnet18": "mag-resnet18",
+    "mobilenet": "mag-mobilenetv2",
+    "efficientnet": "mag-efficientnet",
+    "dpn131": "mag-dpn131",
+    "resnext101": "mag-resnext101",
+}
 
 
 @verb(MagSettings)
 def reproduce_mag(settings: MagSettings) -> Reproduction:
-    """Pang et al.'s table, through `import` and `tune`."""
+    """Pang et al.'s table, through `import` or `finetune`, and `tune`."""
     tables = score_tables(settings.data)
-    if not tables:
-        raise InputError(
-            f"{settings.data} holds no table with a probability column; see docs/papers.md"
-        )
     protocol = Protocol(settings.labels or str(Path(settings.data, "patients.csv")), settings)
     published = _published(settings, protocol)
     sets = {network: protocol.imported(network, table) for network, table in tables.items()}
     with connected():
+        sets = sets or _finetuned(settings, protocol)
         rows = [row for each in sets.items() for row in _rows(protocol, *each, published)]
         results = [ResultTable(title="Aggregating tile scores, on the test split", rows=rows)]
         if protocol.has_sides:
             results.append(prior_table(protocol, sets))
-    unknown = ["Published figures are built in for the colorectal cohort only; see --published."]
-    return Reproduction(
-        paper="MAg (Pang et al., 2022)", tables=results, notes=NOTES + unknown * (not published)
-    )
+    notes = [*NOTES, FROM_SCORES if tables else FROM_TILES]
+    if not published:
+        notes.append("Published figures are built in for the colorectal cohort; see --published.")
+    return Reproduction(paper="MAg (Pang et al., 2022)", tables=results, notes=notes)
+
+
+def _finetuned(settings: MagSettings, protocol: Protocol) -> dict[str, str]:
+    """The set of tile probabilities of each network, after fine-tuning it."""
+    networks = {Path(settings.encoder).name: "mag-resnet18"} if settings.encoder else PRESET_OF
+    options = values_of(settings, LessonSettings) | {
+        "encoder": settings.encoder or (),
+        "labels": protocol.labels,
+        "target": "msi",
+        "split_column": "split",
+        "folds": settings.folds,
+    }
+    sets = {}
+    for network, preset in networks.items():
+        name = f"mag-{short_hash(absolute(settings.data), preset, options)[:8]}"
+        report = finetune(settings.data, preset=preset, features=(name,), **options)
+        if report.failures:
+            raise InputError(f"{report.failures[0].slide_id}: {report.failures[0].reason}")
+        sets[network] = report.features[1]
+    return sets
 
 
 def _published(settings: MagSettings, protocol: Protocol) -> Cells:

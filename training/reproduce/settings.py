@@ -27,12 +27,16 @@ class CimilCrcSettings(LessonSettings):
 
 
 @settings
-class MagSettings(WorkspaceSettings):
-    """Counting, averaging and MAg (Pang et al.), from the tile scores of their five networks."""
+class MagSettings(LessonSettings):
+    """Counting, averaging and MAg (Pang et al.), from tiles or from five networks' tile scores."""
 
     data: Location
-    """Folder with patients.csv and a table of tile scores for each network."""
+    """Folder of the published tiles, or with a table of tile scores for each network."""
     _: KW_ONLY
+    encoder: Location | None = None
+    """From tiles, one timm backbone to fine-tune in place of the paper's five."""
+    folds: Annotated[int, Field(ge=2, le=100)] = 5
+    """From tiles, the folds that give each training patient out-of-fold scores."""
     labels: Location | None = None
     """The table of patient_id, msi and split, if it isn't the folder's patients.csv."""
     published: Location | None = None

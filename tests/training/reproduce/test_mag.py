@@ -1,6 +1,7 @@
 import csv
 
 import pytest
+from labelled_tiles import SIDE_PX, write_tiles
 
 import eigenslide
 
@@ -63,3 +64,16 @@ def test_tune_alone_matches_the_paper_and_compares_models(scores, tmp_path):
         eigenslide.store_tag(
             *eigenslide.store_list(workspace=tmp_path).sets[0].tags, delete=True, workspace=tmp_path
         )
+
+
+def test_tiles_are_fine_tuned_first(tmp_path, tiny_encoder):
+    tiles = write_tiles(tmp_path / "tiles", tiles=3)
+    table = tiles / "patients.csv"
+    table.write_text(table.read_text().replace("side", "site"))
+    quick = {"input_px": 2 * SIDE_PX, "epochs": 4, "batch_size": 4, "learning_rate": 3e-3}
+    result = eigenslide.reproduce_mag(
+        tiles, encoder=tiny_encoder, folds=2, workspace=tmp_path, **quick
+    )
+    (methods,) = result.tables
+    assert [row["method"] for row in methods.rows][:2] == ["counting", "averaging"]
+    assert methods.rows[1]["AUROC"] == 1
