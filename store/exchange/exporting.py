@@ -57,7 +57,9 @@ def export_features(settings: ExportSettings) -> ExportReport:
 
     def names(record: SlideRecord) -> list[str]:
         stem = stems[record.slide_id]
-        tensor = [f"pt_files/{stem}.pt"] if layout.name == "clam" and record.tiles else []
+        # A bare tensor couldn't say which patients a fine-tuned encoder has seen.
+        bare = layout.name == "clam" and record.tiles and not recipe.folds
+        tensor = [f"pt_files/{stem}.pt"] if bare else []
         return [f"{folder}/{stem}.h5", *tensor]
 
     def contents(record: SlideRecord) -> Iterator[tuple[str, bytes]]:

@@ -20,6 +20,8 @@ Bags = Sequence[Sequence[Array]]
 Both levels may be lazy and larger than memory. Summaries may be read-only, and fp16 or fp32.
 """
 
+Takes = Literal["features", "probabilities", "pixels"]
+
 Labels = Sequence[int] | NDArray[np.integer[Any]]
 """Each patient's class, counted from 0. Of two classes, 1 is the positive one."""
 
@@ -32,7 +34,7 @@ class Aggregator(ABC, Generic[S]):
     """A `@settings` dataclass in which every field has a default."""
     grid: ClassVar[Mapping[str, Sequence[object]]] = {}
     """The values that a search tries unless told otherwise, by setting."""
-    takes: ClassVar[Literal["features", "probabilities", "pixels"]] = "features"
+    takes: ClassVar[Takes] = "features"
     native_threshold: ClassVar[float | None] = None
     """The probability at or above which the method itself calls a patient positive, if any."""
 

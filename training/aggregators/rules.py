@@ -1,12 +1,13 @@
 """The two fixed rules on tile probabilities that Pang et al. (2022) compare MAg with."""
 
 from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 import numpy as np
 
 from eigenslide.store.settings import settings
 from eigenslide.training.aggregators.bags import Array
-from eigenslide.training.aggregators.base import Aggregator, Bags, Labels
+from eigenslide.training.aggregators.base import Aggregator, Bags, Labels, Takes
 from eigenslide.training.aggregators.summaries import MeanProbability, Votes, class_probabilities
 
 
@@ -19,7 +20,7 @@ class FixedRule(Aggregator[NoSettings]):
     """The summary is already the answer, so there is nothing to learn."""
 
     Settings = NoSettings
-    takes = "probabilities"
+    takes: ClassVar[Takes] = "probabilities"
     native_threshold = 0.5
 
     @property

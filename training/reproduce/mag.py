@@ -1,6 +1,7 @@
 """The verb `reproduce mag`."""
 
 from pathlib import Path
+from typing import Any
 
 from eigenslide.pipelines.cluster import connected
 from eigenslide.store.errors import InputError
@@ -58,7 +59,7 @@ def reproduce_mag(settings: MagSettings) -> Reproduction:
 def _finetuned(settings: MagSettings, protocol: Protocol) -> dict[str, str]:
     """The set of tile probabilities of each network, after fine-tuning it."""
     networks = {Path(settings.encoder).name: "mag-resnet18"} if settings.encoder else PRESET_OF
-    options = values_of(settings, LessonSettings) | {
+    options: dict[str, Any] = values_of(settings, LessonSettings) | {
         "encoder": settings.encoder or (),
         "labels": protocol.labels,
         "target": "msi",

@@ -65,7 +65,7 @@ def _prepare_summaries(job: Job) -> None:
     try:
         with track("Summarising", total=total, unit="patients", waiting_for=waiting_for) as meter:
             while running:
-                (task,), _ = ray.wait(running)
+                task: Any = ray.wait(running)[0][0]
                 if (patient := next(task, None)) is None:
                     running.remove(task)
                 else:
