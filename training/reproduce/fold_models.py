@@ -13,7 +13,7 @@ from eigenslide.training.held_out import SIZE_TEST_LEVEL
 from eigenslide.training.model import TrainedModel
 from eigenslide.training.problem import Problem, pose
 from eigenslide.training.registry import load_model
-from eigenslide.training.search.ledger import Ledger
+from eigenslide.training.search.ledger import Ledger, ledger_folder
 from eigenslide.training.search.plans import outstanding
 from eigenslide.training.settings import TuneSettings
 
@@ -30,7 +30,7 @@ def judge_folds(settings: TuneSettings, model_uri: str, workspace: Workspace) ->
     judged = (
         _on_test(problem, load_model(model_uri, workspace))
         if len(problem.test)
-        else _on_folds(problem, Ledger(problem.job, workspace.folder("search")))
+        else _on_folds(problem, Ledger(problem.job, ledger_folder(problem.job, workspace)))
     )
     return [
         FoldResult(
