@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from eigenslide.pipelines.encoders import encoder_for, load_encoder
+from eigenslide.pipelines.finetuned_places import kept_in
 from eigenslide.pipelines.slides import estimate_file_stain, read_tile_files
 from eigenslide.store.errors import InputError
 from eigenslide.store.feature_set import FeatureSet
@@ -53,7 +54,7 @@ def _encoded(image: str, features: FeatureSet, weights: str | None) -> NDArray[n
     pixels = next((batch.pixels[size] for batch in batches if len(batch.index)), None)
     if pixels is None:
         raise InputError(f"can't read {image!r} as a tile; give a JPEG, PNG or TIFF image")
-    spec = encoder_for(encoding, weights=weights)
+    spec = encoder_for(encoding, weights=weights or kept_in(features.store_uri, features.recipe))
     return np.asarray(
         load_encoder(spec, device="cpu", precision="fp32", threads=1).encode(pixels)[0]
     )

@@ -9,6 +9,7 @@ from pathlib import Path
 from eigenslide.pipelines.embed import embed_sources, find_slides
 from eigenslide.pipelines.embedding.work import Target
 from eigenslide.pipelines.encoders import encoder_for
+from eigenslide.pipelines.finetuned_places import kept_in
 from eigenslide.serving.settings import PredictSettings
 from eigenslide.store.errors import InputError, some_of
 from eigenslide.store.feature_set import FeatureSet
@@ -23,7 +24,6 @@ from eigenslide.store.settings import verb
 from eigenslide.store.tables import write_csv
 from eigenslide.store.workspace import Workspace
 from eigenslide.training.cohorts.clinical import read_clinical
-from eigenslide.training.finetuning.places import kept_in
 from eigenslide.training.model import Score, TrainedModel
 from eigenslide.training.registry import load_model
 

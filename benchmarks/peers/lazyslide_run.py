@@ -20,7 +20,7 @@ def start(options: argparse.Namespace) -> Embed:
     from wsidata import open_wsi
 
     class Model(TimmModel):  # type: ignore[misc]
-        transform_kws = {"crop_pct": 1.0}  # noqa: RUF012
+        transform_kws = {"crop_pct": 1.0}
 
         def encode_image(self, image: Any) -> Any:
             return pooled(super().encode_image(image))

@@ -19,7 +19,7 @@ class Blueprint(Frozen):
 
     library: Literal["timm", "transformers"] = "timm"
     architecture: str
-    options: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
+    options: dict[str, Any] = {}
     stage: int | None = None
     input_px: int = Field(default=224, ge=16, le=2048)
     crop_px: int | None = None

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from eigenslide.pipelines import finetuned_places as places
 from eigenslide.pipelines.cluster import connected, nodes
 from eigenslide.pipelines.embed import (
     EmbedReport,
@@ -29,7 +30,6 @@ from eigenslide.store.recipe import Encoding
 from eigenslide.store.settings import verb
 from eigenslide.training.aggregators.bags import Array
 from eigenslide.training.cohorts.read import read_cohort
-from eigenslide.training.finetuning import places
 from eigenslide.training.finetuning.division import divide, set_aside
 from eigenslide.training.finetuning.job import Job
 from eigenslide.training.finetuning.placement import place

@@ -6,6 +6,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from eigenslide.pipelines.encoders.heads import packed
+from eigenslide.pipelines.finetuned_places import probabilities_name
 from eigenslide.store import layout
 from eigenslide.store.errors import InputError
 from eigenslide.store.feature_set import FeatureSet
@@ -17,7 +18,6 @@ from eigenslide.training.aggregators.bags import Array
 from eigenslide.training.aggregators.pooling import MeanPooling, PoolingSettings
 from eigenslide.training.cohorts.read import read_cohort
 from eigenslide.training.finetuning.division import divide
-from eigenslide.training.finetuning.places import probabilities_name
 from eigenslide.training.finetuning.probabilities import store_probabilities
 from eigenslide.training.finetuning.settings import ProbeSettings
 from eigenslide.training.learned_folds import remember

@@ -70,7 +70,7 @@ def reproduce_cimil_crc(settings: CimilCrcSettings) -> Reproduction:
     options = values_of(settings, LessonSettings) | cohort
     options |= {"preset": PRESET, "encoder": settings.encoder or ()}
     lesson = lesson_of(FinetuneSettings(settings.data, **options))
-    name = f"{PRESET}-{short_hash(absolute(settings.data), lesson, cohort)[:8]}"
+    name = f"{PRESET}-{short_hash(absolute(settings.data), lesson, cohort, table.rows)[:8]}"
     reports, results = {}, {}
     with connected():
         tuned = finetune(settings.data, features=(name,), **options)

@@ -66,9 +66,9 @@ def _finetuned(settings: MagSettings, protocol: Protocol) -> dict[str, str]:
         "split_column": "split",
         "folds": settings.folds,
     }
-    sets = {}
+    sets, patients = {}, read_table(protocol.labels).rows
     for network, preset in networks.items():
-        name = f"mag-{short_hash(absolute(settings.data), preset, options)[:8]}"
+        name = f"mag-{short_hash(absolute(settings.data), preset, options, patients)[:8]}"
         report = finetune(settings.data, preset=preset, features=(name,), **options)
         if report.failures:
             raise InputError(f"{report.failures[0].slide_id}: {report.failures[0].reason}")
