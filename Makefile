@@ -10,13 +10,13 @@ demo: $(VENV)/.linked
 	@echo "To run these, first: source $(BIN)/activate"
 
 test: $(VENV)/.linked $(VENV)/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest --durations=25
 
 lint: $(VENV)/.linked $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 # A strict editable install is a tree of links, which mypy and import-linter can follow.
 INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=strict --editable

@@ -128,9 +128,7 @@ def bag_reads(root: Path, *, tiles: int, patients: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--slides", type=int, default=5000, help="the larger size")
-    parser.add_argument(
-        "--real", nargs=2, metavar=("STORE", "SET"), help="a set to index and search"
-    )
+    parser.add_argument("--real", nargs=2, metavar=("STORE", "SET"), help="a set to search")
     arguments = parser.parse_args()
     sizes = (arguments.slides // 10, arguments.slides)
     with tempfile.TemporaryDirectory() as scratch:
@@ -139,9 +137,8 @@ def main() -> None:
         small, large = (ingest(Path(scratch, str(slides)), slides) for slides in sizes)
     print(f"\n| | {sizes[0]:,} slides | {sizes[1]:,} slides | Ratio |\n|---|---|---|---|")
     for name in small:
-        print(
-            f"| {name} | {small[name]:,.2f} | {large[name]:,.2f} | {large[name] / small[name]:.2f} |"
-        )
+        few, many = small[name], large[name]
+        print(f"| {name} | {few:,.2f} | {many:,.2f} | {many / few:.2f} |")
     if arguments.real:
         similar.FEWEST_INDEXED_VALUES = 0
         features = FeatureStore(arguments.real[0]).open(arguments.real[1])
