@@ -5,16 +5,18 @@ Ray reads its switches when it is imported, so this module imports it late, and 
 
 import logging
 import os
+import re
 import secrets
 import signal
 import site
 import socket
+import subprocess
 import sys
 import tempfile
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -74,7 +76,7 @@ def connected() -> Iterator[None]:
             else:
                 _join(address)
         _on_sigterm(signal.default_int_handler)
-        with _plain_errors():
+        with _agents_end_with_us() if private else nullcontext(), _plain_errors():
             yield
 
 
@@ -151,6 +153,28 @@ def _start_private() -> None:
             )
     except (OSError, ValueError) as error:
         raise JobError(f"Ray didn't start: {error}") from error
+
+
+@contextmanager
+def _agents_end_with_us() -> Iterator[None]:
+    """If this process is killed, Ray's two agents would spend a minute trying to report it."""
+    import psutil
+    from ray._private.worker import global_worker
+
+    assert global_worker.node is not None
+    (raylet,) = global_worker.node.all_processes["raylet"]
+    agents = []
+    for child in psutil.Process(raylet.process.pid).children():
+        with suppress(psutil.Error):
+            if re.search(r"Agent\b|/main\.py|/agent\.py", " ".join(child.cmdline()[:3])):
+                agents.append(str(child.pid))
+    # The pipe closes when this process ends, however it ends.
+    watch = ["/bin/sh", "-c", 'read -r line; kill -9 "$@" 2>/dev/null', "sh", *agents]
+    with subprocess.Popen(watch, stdin=subprocess.PIPE, start_new_session=True) as watcher:
+        try:
+            yield
+        finally:
+            watcher.kill()
 
 
 def _allotted_cpus() -> int:

@@ -40,8 +40,8 @@ def test_a_stopped_driver_leaves_no_process(slides, tiny_encoder, clean, tmp_pat
     started = descendants(job.process.pid)
     assert len(started) > 3
     job.process.send_signal(sent)
+    wait_until(lambda: not any(map(is_running, started)), patience_s=30)
     assert ("again to resume" in job.ends_with(status)) == (sent == signal.SIGTERM)
-    wait_until(lambda: not any(map(is_running, started)), patience_s=90)
     assert not differing(rows_by_slide(tmp_path), clean)
 
 
