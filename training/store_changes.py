@@ -119,6 +119,7 @@ def store_delete(settings: DeleteSettings) -> Deleted:
             features.delete(slide_ids)
     if settings.purge:
         remove_folder(f"{store.uri}/{SIDE_FOLDER}/predictions")
+        remove_folder(str(workspace.root / "search"))
     return Deleted(
         slides={features.name: sorted(slide_ids) for features, slide_ids in gone.items()},
         purged=settings.purge,

@@ -1,7 +1,8 @@
 """The verb `store clean`."""
 
 from contextlib import suppress
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
+from pathlib import PurePosixPath
 
 import lance
 from lance.commit import CommitConflictError
@@ -9,9 +10,13 @@ from lance.commit import CommitConflictError
 from eigenslide.store.feature_set import FeatureSet
 from eigenslide.store.feature_store import FeatureStore
 from eigenslide.store.lance_tables import open_table
+from eigenslide.store.layout import SIDE_FOLDER
+from eigenslide.store.locations import list_files, remove_folder
 from eigenslide.store.recipe import Frozen
 from eigenslide.store.settings import verb
 from eigenslide.store.upkeep.settings import CleanSettings
+
+ABANDONED_AFTER = timedelta(days=7)
 
 
 class Cleaned(Frozen):
@@ -23,7 +28,9 @@ class Cleaned(Frozen):
 @verb(CleanSettings)
 def store_clean(settings: CleanSettings) -> Cleaned:
     """Free the space of replaced and deleted slides. Tagged versions stay whole."""
-    sets = FeatureStore.of(settings).open_each(settings.features)
+    store = FeatureStore.of(settings)
+    sets = store.open_each(settings.features)
+    _remove_abandoned_attempts(store)
     age = timedelta(hours=settings.older_than_hours)
     return Cleaned(
         features=[features.name for features in sets],
@@ -32,6 +39,17 @@ def store_clean(settings: CleanSettings) -> Cleaned:
             f"{each.name}@{tag}" for each in sets for tag in sorted(each.table().tags.list())
         ],
     )
+
+
+def _remove_abandoned_attempts(store: FeatureStore) -> None:
+    """A job removes its own counts of attempts, unless it is killed."""
+    folder, last_written = f"{store.uri}/{SIDE_FOLDER}/attempts", dict[str, datetime]()
+    for file in list_files(folder):
+        job = PurePosixPath(file.path).parent.name
+        last_written[job] = max(file.mtime, last_written.get(job, file.mtime))
+    for job, written in last_written.items():
+        if datetime.now(UTC) - written > ABANDONED_AFTER:
+            remove_folder(f"{folder}/{job}")
 
 
 def _clean(features: FeatureSet, age: timedelta) -> int:

@@ -1,3 +1,4 @@
+import os
 import threading
 
 import lance
@@ -231,3 +232,13 @@ def test_a_tcga_patient_goes_with_all_their_samples(features, tmp_path, purge):
 def test_an_empty_name_does_not_stand_for_every_set(features, tmp_path):
     with pytest.raises(InputError, match="no feature set ''"):
         eigenslide.store_delete(features="", patient="ann", workspace=tmp_path)
+
+
+def test_clean_removes_only_what_killed_jobs_left_long_ago(features, tmp_path):
+    attempts = tmp_path / "store" / "_eigenslide" / "attempts"
+    for name in ("killed/old", "running/old", "running/new"):
+        write_file(str(attempts / name), b"1")
+        if name.endswith("old"):
+            os.utime(attempts / name, (0, 0))
+    eigenslide.store_clean(workspace=tmp_path, older_than_hours=0)
+    assert [job.name for job in attempts.iterdir()] == ["running"]
