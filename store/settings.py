@@ -47,7 +47,8 @@ _STRICT = ConfigDict(
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 def settings(cls: type[S]) -> type[S]:
     """Make `cls` a validated, frozen dataclass."""
-    inherited = dict(getattr(cls, "__pydantic_fields__", {}))
+    bases = (getattr(base, "__pydantic_fields__", {}) for base in reversed(cls.__bases__))
+    inherited = {name: info for fields in bases for name, info in fields.items()}
     # Pydantic reads the help under a class's own fields only.
     for name, info in dataclass(cls, frozen=True, config=_STRICT).__pydantic_fields__.items():
         if name in inherited and not info.description:

@@ -59,7 +59,7 @@ def start(lab, slides, tiny_encoder):
 def drive(lab, program, *arguments):
     """The JSON that a Python program on the cluster prints last."""
     command = [sys.executable, "-c", program, *map(str, arguments)]
-    printed = subprocess.check_output(command, env=os.environ | lab.env, cwd=lab.private)
+    printed = subprocess.check_output(command, env=os.environ | lab.env, cwd=lab.private, timeout=240)
     return json.loads(printed.splitlines()[-1])
 
 
@@ -212,6 +212,8 @@ from eigenslide.store import FeatureStore, progress
 
 embed, tune = json.loads(sys.argv[1])
 progress.STALL_S, notes = 0.5, []
+# A shell that runs the tests in the background has them ignore this signal.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 class Stuck(job.Worker):
     def embed(self, unit):
