@@ -10,7 +10,7 @@ demo: $(VENV)/.linked
 	@echo "To run these, first: source $(BIN)/activate"
 
 test: $(VENV)/.linked $(VENV)/.dev
-	$(BIN)/pytest --durations=25
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder --durations=25
 
 lint: $(VENV)/.linked $(VENV)/.dev
 	$(BIN)/ruff check .
