@@ -3,20 +3,23 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCE_FOLDERS := $(shell find api cli pipelines serving store training -type d -not -name __pycache__)
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs
 
 demo: $(VENV)/.linked
 	$(BIN)/eigenslide demo
 	@echo "To run these, first: source $(BIN)/activate"
 
 test: $(VENV)/.linked $(VENV)/.dev
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder --durations=25
+	$(BIN)/pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder --durations=25
 
 lint: $(VENV)/.linked $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+docs: $(VENV)/.linked
+	$(BIN)/python docs/make_reference.py > docs/reference.md
 
 # A strict editable install is a tree of links, which mypy and import-linter can follow.
 INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=strict --editable

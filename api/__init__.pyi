@@ -1,7 +1,10 @@
 from .pipelines.embed import embed as embed
 from .pipelines.list_encoders import encoders as encoders
 from .pipelines.search_tiles import store_search as store_search
+from .serving.heatmaps.heatmap import heatmap as heatmap
+from .serving.http.app import create_app as create_app
 from .serving.predict import predict as predict
+from .serving.serve import serve as serve
 from .store.errors import EigenslideError as EigenslideError
 from .store.exchange.exporting import export_features as export_features
 from .store.exchange.importing import import_features as import_features
@@ -16,6 +19,7 @@ from .training.describe_cohort import cohort as cohort
 from .training.evaluate import evaluate as evaluate
 from .training.finetuning.finetune import finetune as finetune
 from .training.finetuning.probe import probe as probe
+from .training.reports.cohort_report import store_report as store_report
 from .training.reproduce.cimil_crc import reproduce_cimil_crc as reproduce_cimil_crc
 from .training.reproduce.idh1 import reproduce_idh1 as reproduce_idh1
 from .training.reproduce.mag import reproduce_mag as reproduce_mag
@@ -26,3 +30,7 @@ from .training.study.demo import demo as demo
 from .training.study.run import run as run
 from .training.study.starter import init as init
 from .training.tune import tune as tune
+from .training.versions.exporting import models_export as models_export
+from .training.versions.listing import models_list as models_list
+from .training.versions.promotion import models_promote as models_promote
+from .training.versions.promotion import models_rollback as models_rollback

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from eigenslide.pipelines.settings import CatalogueSettings, EmbedSettings
-from eigenslide.serving.settings import PredictSettings
+from eigenslide.serving.settings import HeatmapSettings, PredictSettings, ServeSettings
 from eigenslide.store.exchange.settings import ExportSettings, ImportSettings
 from eigenslide.store.upkeep import settings as upkeep
 from eigenslide.training.cohorts.settings import CohortSettings
@@ -17,6 +17,7 @@ from eigenslide.training.study.settings import (
     InitSettings,
     RunSettings,
 )
+from eigenslide.training.versions import settings as versions
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Command:
 
 GROUPS = {
     "": "A distributed feature store and training backend for pathology.",
+    "models": "Compare, promote and export the registered models.",
     "reproduce": "Run a paper's protocol, and show our figures beside the published ones.",
     "store": "Inspect, search and look after the feature store.",
 }
@@ -59,6 +61,19 @@ COMMANDS = [
     Command("evaluate", EvaluateSettings, "evaluate", "show_tune:show_evaluation"),
     Command("compare", CompareSettings, "compare", "show_comparison:show_comparison"),
     Command("predict", PredictSettings, "predict", "show_predict:show_predictions"),
+    Command("heatmap", HeatmapSettings, "heatmap", "show_serving:show_heatmaps"),
+    Command("serve", ServeSettings, "serve", "show_serving:show_served"),
+    Command("models list", versions.ListSettings, "models_list", "show_models:show_versions"),
+    Command(
+        "models promote", versions.PromoteSettings, "models_promote", "show_models:show_promotion"
+    ),
+    Command(
+        "models rollback",
+        versions.RollbackSettings,
+        "models_rollback",
+        "show_models:show_promotion",
+    ),
+    Command("models export", versions.ExportSettings, "models_export", "show_models:show_exported"),
     Command(
         "reproduce idh1", Idh1Settings, "reproduce_idh1", "show_reproduction:show_reproduction"
     ),
@@ -71,6 +86,7 @@ COMMANDS = [
     Command("reproduce mag", MagSettings, "reproduce_mag", "show_reproduction:show_reproduction"),
     Command("store list", upkeep.ListSettings, "store_list", "show_store:show_listing"),
     Command("store status", upkeep.StatusSettings, "store_status", "show_store:show_status"),
+    Command("store report", upkeep.ReportSettings, "store_report", "show_store:show_report"),
     Command("store verify", upkeep.VerifySettings, "store_verify", "show_store:show_verdict"),
     Command("store search", upkeep.SearchSettings, "store_search", "show_store:show_matches"),
     Command("store tag", upkeep.TagSettings, "store_tag", "show_store:show_tags"),

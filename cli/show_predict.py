@@ -32,6 +32,13 @@ def show_predictions(report: PredictReport, console: Console) -> None:
     )
     if report.no_tissue:
         console.print(f"No tissue, so not scored: {some_of(report.no_tissue)}.")
+    if report.too_little_tissue:
+        console.print(
+            f"Too little tissue, so not scored: {some_of(report.too_little_tissue)}. "
+            "--least-tiles sets how much is needed."
+        )
+    if unlike := [p.patient_id for p in report.predictions if p.unlike_training]:
+        console.print(f"Unlike the training slides, so treat with care: {some_of(unlike)}.")
     if report.incomplete:
         console.print(
             f"Not scored, because a slide of theirs failed: {some_of(report.incomplete)}. Repair "

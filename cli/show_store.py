@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.filesize import decimal
 
-from eigenslide.cli.phrases import count, show_failures, show_table
+from eigenslide.cli.phrases import count, show_failures, show_reasons, show_table
 from eigenslide.store.errors import some_of
 
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from eigenslide.store.upkeep.reassign import Reassigned
     from eigenslide.store.upkeep.status import Listing, Status
     from eigenslide.store.upkeep.verify import Verdict
+    from eigenslide.training.reports.cohort_report import CohortReport
     from eigenslide.training.store_changes import Deleted, Tags
 
 
@@ -53,6 +54,11 @@ def show_status(status: Status, console: Console) -> None:
             print(line.rstrip(), file=console.file)
         counts = ", ".join(f"{number:,} {state}" for state, number in each.counts.items())
         console.print(f"{each.name}: {counts}", style="bold")
+
+
+def show_report(result: CohortReport, console: Console) -> None:
+    show_reasons("Outliers", {s: "; ".join(why) for s, why in result.outliers.items()}, console)
+    console.print(f"Wrote {result.report}.", style="bold")
 
 
 def show_verdict(verdict: Verdict, console: Console) -> None:

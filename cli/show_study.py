@@ -54,6 +54,8 @@ def show_run(report: StudyReport, console: Console) -> None:
     from eigenslide.cli.show_tune import show_tune
 
     show_embed(report.embed, console)
+    if report.quality_report:
+        console.print(f"Quality report: {report.quality_report}")
     console.print()
     show_tune(report.tune, console)
 
@@ -62,31 +64,14 @@ def show_demo(report: DemoReport, console: Console) -> None:
     show_run(report, console)
     elsewhere = report.workspace != WorkspaceSettings().workspace
     workspace = ["--workspace", report.workspace] if elsewhere else []
-    model, clinical = "models:/demo@champion", ["--clinical", f"{report.folder}/clinical.csv"]
+    model, slide = "models:/demo@champion", f"{report.folder}/slides/synthetic-00.svs"
     commands = (
-        [
-            "eigenslide",
-            "predict",
-            model,
-            f"{report.folder}/slides/synthetic-00.svs",
-            *clinical,
-            *workspace,
-        ],
-        [
-            "eigenslide",
-            "predict",
-            model,
-            "--features",
-            "demo",
-            *clinical,
-            "--out",
-            "scores.csv",
-            *workspace,
-        ],
-        ["mlflow", "ui", "--backend-store-uri", f"sqlite:///{report.workspace}/mlflow.db"],
-        ["eigenslide", "init"],
+        ["predict", model, slide, "--clinical", f"{report.folder}/clinical.csv", *workspace],
+        ["heatmap", model, "--patient", "synthetic-00", *workspace],
+        ["serve", model, *workspace],
+        ["init"],
     )
     console.print("\nThe slides are synthetic, so these scores say nothing about real tissue.")
     console.print("Try next:", style="bold")
     for command in commands:
-        console.print(f"  {shlex.join(command)}")
+        console.print(f"  eigenslide {shlex.join(command)}")

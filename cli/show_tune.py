@@ -1,39 +1,27 @@
 """The results of `tune` and `evaluate`, for a terminal."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-if TYPE_CHECKING:
-    from eigenslide.training.evaluation.scores import Metrics, Scores
-    from eigenslide.training.results import Evaluation, TuneReport
+from eigenslide.training.evaluation.scores import TITLES, Scores, shown
+from eigenslide.training.results import Evaluation, TuneReport
 
 MOST_ROWS = 8
 
-_TITLES = {
-    "auroc": "AUROC",
-    "auprc": "AUPRC",
-    "f1": "F1",
-    "kappa": "Kappa",
-    "accuracy": "Accuracy",
-    "balanced_accuracy": "Balanced accuracy",
-    "sensitivity": "Sensitivity",
-    "specificity": "Specificity",
-    "npv": "NPV",
-}
 
-
-def show_tune(result: "TuneReport", console: Console) -> None:
+def show_tune(result: TuneReport, console: Console) -> None:
     winner = result.winner
     leaderboard = _table("Configuration", "Selection AUROC (optimistic)", "")
     for place, trial in enumerate(result.leaderboard):
         won = (trial.aggregator, trial.settings) == (winner.aggregator, winner.settings)
         if won or place < MOST_ROWS:
-            score = _number(trial.selection_auroc, 3) if trial.state == "complete" else trial.state
+            score = (
+                shown(trial.selection_auroc, digits=3) if trial.state == "complete" else trial.state
+            )
             leaderboard.add_row(Text(trial.label), score, "winner" if won else "")
     console.print(leaderboard)
     console.print(
@@ -49,9 +37,11 @@ def show_tune(result: "TuneReport", console: Console) -> None:
         console.print(Text(f"Prior: {winner.prior}"))
     _show_threshold(result.classes, winner.threshold, console)
     console.print(Text(f"Registered {result.model_uri} as models:/{result.model}@{result.alias}"))
+    if result.report:
+        console.print(f"Report: {result.report}")
 
 
-def show_evaluation(result: "Evaluation", console: Console) -> None:
+def show_evaluation(result: Evaluation, console: Console) -> None:
     version = f" version {result.version}" if result.version else ""
     _show_scores(f"Model {result.model}{version}", result, console)
     _show_threshold(result.classes, result.threshold, console)
@@ -59,7 +49,7 @@ def show_evaluation(result: "Evaluation", console: Console) -> None:
         table = _table("Hospital", "Patients", "AUROC", "Sensitivity", "Specificity")
         largest = sorted(result.hospitals.items(), key=lambda item: -item[1].patients)[:MOST_ROWS]
         for name, metrics in largest:
-            cells = [_cell(metrics, metric) for metric in ("auroc", "sensitivity", "specificity")]
+            cells = [metrics.shown(metric) for metric in ("auroc", "sensitivity", "specificity")]
             table.add_row(Text(name), f"{metrics.patients:,}", *cells)
         console.print()
         console.print(table)
@@ -67,7 +57,7 @@ def show_evaluation(result: "Evaluation", console: Console) -> None:
             console.print(f"--json has {more:,} smaller hospitals.")
 
 
-def _show_scores(title: str, scores: "Scores", console: Console) -> None:
+def _show_scores(title: str, scores: Scores, console: Console) -> None:
     matched = ", bag sizes matched" if scores.bag_sizes_matched else ""
     console.print()
     console.print(
@@ -80,10 +70,10 @@ def _show_scores(title: str, scores: "Scores", console: Console) -> None:
     }
     columns = {header: metrics for header, metrics in offered.items() if metrics}
     table = _table("95% intervals", *columns)
-    for metric, name in _TITLES.items():
-        table.add_row(name, *(_cell(metrics, metric) for metrics in columns.values()))
+    for metric, name in TITLES.items():
+        table.add_row(name, *(metrics.shown(metric) for metrics in columns.values()))
     console.print(table)
-    alone = [f"{n.replace('_', ' ')} {_number(v)}" for n, v in scores.shortcuts if v is not None]
+    alone = [f"{n.replace('_', ' ')} {shown(v)}" for n, v in scores.shortcuts if v is not None]
     if alone:
         console.print(f"AUROC without looking at the tissue: {', '.join(alone)}")
 
@@ -95,13 +85,3 @@ def _show_threshold(classes: Mapping[str, int], threshold: float | None, console
 
 def _table(*headers: str) -> Table:
     return Table(*headers, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-
-
-def _cell(metrics: "Metrics", name: str) -> str:
-    interval = metrics.intervals.get(name)
-    spread = f" ({interval[0]:.2f}–{interval[1]:.2f})" if interval else ""
-    return _number(getattr(metrics, name)) + spread
-
-
-def _number(value: float | None, digits: int = 2) -> str:
-    return "undefined" if value is None else f"{value:.{digits}f}"

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import threading
+import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager
@@ -38,13 +40,29 @@ def map_isolated(
 
 @contextmanager
 def _pool(processes: int) -> Iterator[ProcessPoolExecutor]:
-    pool = ProcessPoolExecutor(
-        processes,
-        initializer=signal.signal,
-        initargs=(signal.SIGINT, signal.SIG_IGN),
-        env={"PYTHONFAULTHANDLER": os.environ.get("PYTHONFAULTHANDLER", "")},
-    )
+    pool = isolated_pool(processes)
     try:
         yield pool
     finally:
         pool.shutdown(kill_workers=True)
+
+
+def isolated_pool(processes: int, *, niceness: int = 0) -> ProcessPoolExecutor:
+    """Processes that ignore Ctrl-C, and that end with this one however it ends."""
+    return ProcessPoolExecutor(
+        processes,
+        initializer=_start,
+        initargs=(os.getpid(), niceness),
+        env={"PYTHONFAULTHANDLER": os.environ.get("PYTHONFAULTHANDLER", "")},
+    )
+
+
+def _start(parent: int, niceness: int) -> None:
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.nice(niceness)
+    threading.Thread(target=watch, daemon=True).start()

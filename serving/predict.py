@@ -2,19 +2,16 @@
 
 import logging
 import time
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from eigenslide.pipelines.embed import embed_sources, find_slides
 from eigenslide.pipelines.embedding.work import Target
-from eigenslide.pipelines.encoders import encoder_for
-from eigenslide.pipelines.finetuned_places import kept_in
 from eigenslide.serving.settings import PredictSettings
+from eigenslide.serving.stored import StoredPatient, patients_in
 from eigenslide.store.errors import InputError, some_of
 from eigenslide.store.feature_set import FeatureSet
 from eigenslide.store.feature_store import FeatureStore
-from eigenslide.store.identifiers import patient_id_of
 from eigenslide.store.layout import SIDE_FOLDER, short_hash
 from eigenslide.store.locations import absolute, remove_folder
 from eigenslide.store.progress import track
@@ -24,16 +21,16 @@ from eigenslide.store.settings import verb
 from eigenslide.store.tables import write_csv
 from eigenslide.store.workspace import Workspace
 from eigenslide.training.cohorts.clinical import read_clinical
-from eigenslide.training.model import Score, TrainedModel
+from eigenslide.training.model import TrainedModel
+from eigenslide.training.model_encoder import encoder_of, slide_recipe
+from eigenslide.training.predictor import Answer, Predictor
 from eigenslide.training.registry import load_model
 
 log = logging.getLogger(__name__)
 
 
-class Prediction(Score):
+class Prediction(Answer):
     patient_id: str
-    slides: int
-    tiles: int
 
 
 class PredictReport(Frozen):
@@ -45,12 +42,14 @@ class PredictReport(Frozen):
     failures: list[Failure]
     incomplete: list[str]
     """Patients who have tiles, but no score because another of their slides failed."""
+    too_little_tissue: list[str]
+    """Patients who have tiles, but fewer than the model needs."""
     out: str | None
 
 
 @verb(PredictSettings)
 def predict(settings: PredictSettings) -> PredictReport:
-    """Score each patient on all of their tiles. One with none, or a failed slide, gets no score."""
+    """Score each patient on all of their tiles. Too few, or a failed slide, give no score."""
     if settings.source is None and settings.features is None:
         raise InputError("give the slides to score, or a feature set with --features")
     _check_out(settings)
@@ -65,9 +64,11 @@ def predict(settings: PredictSettings) -> PredictReport:
     else:
         features, records = _embed(settings.source, model, store, settings)
     failed = [record for record in records if record.state == "failed"]
-    incomplete = {patient_id_of(record.patient_id) for record in failed}
-    whole = [record for record in records if patient_id_of(record.patient_id) not in incomplete]
-    predictions = _score(model, features, whole, clinical)
+    patients = [patient for patient in patients_in(features, records).values() if patient.done]
+    predictor = Predictor(model, least_tiles=settings.least_tiles)
+    whole = [patient for patient in patients if not patient.failed]
+    answers = _score(predictor, whole, clinical, settings.top_tiles)
+    predictions = [answer for answer in answers if not answer.not_scored]
     if settings.out:
         _write(predictions, model, settings.out)
     if settings.features is None:
@@ -79,9 +80,8 @@ def predict(settings: PredictSettings) -> PredictReport:
         predictions=predictions,
         no_tissue=[record.slide_id for record in records if record.state == "no tissue"],
         failures=[Failure(slide_id=record.slide_id, reason=record.reason) for record in failed],
-        incomplete=sorted(
-            incomplete & {patient_id_of(r.patient_id) for r in records if r.state == "done"}
-        ),
+        incomplete=[patient.id for patient in patients if patient.failed],
+        too_little_tissue=[answer.patient_id for answer in answers if answer.not_scored],
         out=settings.out,
     )
 
@@ -115,15 +115,11 @@ def _embed(
 ) -> tuple[FeatureSet, list[SlideRecord]]:
     """The source's slides in a feature set of the model's recipe."""
     started, recipe = time.time(), model.recipe
-    if recipe.tiling is None or recipe.encoding is None:
-        raise InputError(
-            f"model {model.name!r} learned from imported features, so it can't read slides; "
-            "import the new patients' features and pass --features"
-        )
-    sources = find_slides(source, settings, tile_px=recipe.tiling.tile_px)
-    if sources.have_regions and not recipe.tiling.annotated_regions:
+    tiling, _ = slide_recipe(model)
+    sources = find_slides(source, settings, tile_px=tiling.tile_px)
+    if sources.have_regions and not tiling.annotated_regions:
         raise InputError(f"model {model.name!r} learned from whole slides; leave out the regions")
-    encoder = encoder_for(recipe.encoding, weights=settings.weights or kept_in(store.uri, recipe))
+    encoder = encoder_of(model, store.uri, weights=settings.weights)
     if settings.features is None:
         # Named for the job, so that an interrupted one resumes.
         job = short_hash(absolute(source), model.name, recipe.model_dump_json())
@@ -144,37 +140,28 @@ def _embed(
 
 
 def _score(
-    model: TrainedModel,
-    features: FeatureSet,
-    records: Sequence[SlideRecord],
+    predictor: Predictor,
+    patients: Sequence[StoredPatient],
     clinical: Mapping[str, str | None],
+    top_tiles: int,
 ) -> list[Prediction]:
-    slides = defaultdict(list)
-    for record in records:
-        if record.state == "done":
-            slides[patient_id_of(record.patient_id)].append(record.slide_id)
-    predictions = []
-    with track("Scoring", total=len(slides), unit="patients") as meter:
-        for patient_id in sorted(slides):
-            bag = features.bag_of_slides(slides[patient_id])
-            score = model.score(bag.features, clinical.get(patient_id))
-            predictions.append(
-                Prediction(
-                    patient_id=patient_id, slides=len(bag.slide_ids), tiles=len(bag), **dict(score)
-                )
-            )
+    answers = []
+    with track("Scoring", total=len(patients), unit="patients") as meter:
+        for patient in patients:
+            answer = patient.answer(predictor, clinical.get(patient.id), top_tiles=top_tiles)
+            answers.append(Prediction(patient_id=patient.id, **dict(answer)))
             meter.advance()
-    if model.prior and (absent := [p.patient_id for p in predictions if p.clinical_absent]):
+    prior = predictor.model.prior
+    if prior and (absent := [a.patient_id for a in answers if a.clinical_absent]):
         log.info(
-            "no %s from --clinical for %s, so it counts as unknown",
-            model.prior.column,
-            some_of(absent),
+            "no %s from --clinical for %s, so it counts as unknown", prior.column, some_of(absent)
         )
-    return predictions
+    return answers
 
 
 def _write(predictions: Sequence[Prediction], model: TrainedModel, uri: str) -> None:
     columns = ["patient_id", "probability", "prediction", "image_probability", "slides", "tiles"]
+    columns += ["unlike_training"] if model.reference else []
     columns += ["clinical_absent"] if model.prior else []
     classes = model.classes if len(model.classes) > 2 else ()
     write_csv(

@@ -1,9 +1,14 @@
 """The settings of the verbs that use a model."""
 
 from dataclasses import KW_ONLY
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from eigenslide.pipelines.settings import SlideSettings
-from eigenslide.store.settings import Location, settings
+from eigenslide.store.settings import Location, OneOrMore, WorkspaceSettings, settings
+
+TileCount = Annotated[int, Field(ge=0, le=100)]
 
 
 @settings
@@ -25,3 +30,74 @@ class PredictSettings(SlideSettings):
     """The clinical table's column of patient ids, if it can't be told."""
     out: Location | None = None
     """CSV file to write the scores to."""
+    least_tiles: PositiveInt | None = None
+    """The fewest tiles that give a score, in place of the model's own number."""
+    top_tiles: TileCount = 0
+    """How many of each patient's highest-scoring tiles to list in the result."""
+
+
+@settings
+class HeatmapSettings(WorkspaceSettings):
+    """Draw where on each slide a model finds its evidence, from stored features."""
+
+    model: Location
+    """A registered model such as models:/NAME@champion, or a model's folder."""
+    _: KW_ONLY
+    features: str | None = None
+    """The feature set, if not the one that the model learned from."""
+    patient: Annotated[tuple[str, ...], OneOrMore] = ()
+    """A patient whose slides to draw. May be repeated. Without this or --slide, all are drawn."""
+    slide: Annotated[tuple[str, ...], OneOrMore] = ()
+    """A slide to draw. May be repeated."""
+    class_name: str | None = None
+    """The class whose evidence to show, if not the positive or the most probable one."""
+    top_tiles: TileCount = 12
+    """How many of each slide's highest-scoring tiles to picture."""
+    source: Location | None = None
+    """Where the slides are, if they have moved or their features were imported."""
+    out: Location | None = None
+    """Folder or s3:// prefix for the files, if not heatmaps/MODEL in the workspace."""
+
+
+@settings
+class AppSettings(WorkspaceSettings):
+    """What the HTTP app takes, whichever server runs it."""
+
+    model: Location
+    """models:/NAME@ALIAS, which the server follows, or a fixed version or a model's folder."""
+    _: KW_ONLY
+    features: str | None = None
+    """The feature set of stored patients, if not the one that the model learned from."""
+    slide_root: Annotated[tuple[Location, ...], OneOrMore] = ()
+    """A folder or s3:// prefix under which requests may name slides. May be repeated."""
+    jobs: Location | None = None
+    """Folder or s3:// prefix for slide jobs, if not in the workspace. Replicas must share it."""
+    most_jobs: PositiveInt = 32
+    """How many slide jobs one server holds, waiting or running."""
+    most_upload_gb: PositiveFloat = 10.0
+    """The largest upload of slides."""
+    most_vectors_mb: Annotated[float, Field(gt=0, le=2000)] = 512.0
+    """The largest body of posted vectors."""
+    most_tiles: PositiveInt = 200_000
+    """The most tiles of one patient, posted or found on slides."""
+    least_tiles: PositiveInt | None = None
+    """The fewest tiles that give a score, in place of the model's own number."""
+    poll_s: Annotated[float, Field(ge=0.1)] = 5.0
+    """Seconds between looks at the alias."""
+    weights: Location | None = None
+    """Path or s3:// URI of the encoder's weights, if they have moved."""
+    precision: Literal["auto", "fp32"] = "auto"
+    """With auto, half precision is used where the hardware has it and it gives the same vectors."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where slides are encoded. With auto, on a GPU if there is one."""
+
+
+@settings
+class ServeSettings(AppSettings):
+    """Score patients over HTTP: from the store, from posted vectors, or from slides."""
+
+    _: KW_ONLY
+    host: str = "127.0.0.1"
+    """The address to listen on. Any but loopback needs a token in EIGENSLIDE_TOKEN."""
+    port: Annotated[int, Field(ge=0, le=65_535)] = 8000
+    """The port. With 0, a free one."""

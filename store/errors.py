@@ -11,6 +11,10 @@ class InputError(EigenslideError):
     """A setting, table or file is wrong. Nothing was changed."""
 
 
+class NotFoundError(InputError):
+    """There is nothing of the name that was given."""
+
+
 class SlideError(EigenslideError):
     """One slide can't be used. The job records the reason and goes on."""
 

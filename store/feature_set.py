@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,21 +52,33 @@ class FeatureSet:
                 raise InputError(f"{name!r} has no tag {tag!r}; it has {some_of(tags) or 'none'}")
             table = table.checkout_version(tag)
         self.recipe = layout.recipe_of(table.schema, name)
-        self._table = table
+        self._table, self._follows = table, tag is None
         self.inventory = Inventory(f"{self.side_uri}/inventory.json")
         self.outcomes = Outcomes(f"{self.side_uri}/outcomes")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FeatureSet, (self.store_uri, self.name, self.tag)
 
+    def __copy__(self) -> "FeatureSet":
+        """Without this, `copy` would go through `__reduce__` and open the table again."""
+        twin = object.__new__(FeatureSet)
+        vars(twin).update(vars(self))
+        return twin
+
     def __repr__(self) -> str:
         return f"FeatureSet({self.store_uri!r}, {self.name!r}, tag={self.tag!r})"
 
     def table(self) -> lance.LanceDataset:
         """The Lance table, at the tag or else at its latest version."""
-        if self.tag is None and (latest := self._table.latest_version) != self._table.version:
+        if self._follows and (latest := self._table.latest_version) != self._table.version:
             self._table = self._table.checkout_version(latest)
         return self._table
+
+    def as_it_is_now(self) -> "FeatureSet":
+        """A view for several reads that must agree. Unlike `pin`, it writes nothing."""
+        view = copy(self)
+        view._table, view._follows = self.table(), False
+        return view
 
     def slides(self) -> list[SlideRecord]:
         """Every slide that was tried, by id: done, without tissue or failed."""

@@ -7,7 +7,7 @@ from typing import Self
 from pyarrow.fs import FileSelector
 
 from eigenslide.store.commits import require_atomic_commits
-from eigenslide.store.errors import InputError, some_of
+from eigenslide.store.errors import InputError, NotFoundError, some_of
 from eigenslide.store.feature_set import FeatureSet
 from eigenslide.store.lance_tables import create_table
 from eigenslide.store.layout import schema_of
@@ -41,7 +41,7 @@ class FeatureStore:
         """A feature set as it is now, or as it was at `tag`."""
         if name not in (names := self.names()):
             held = f"it holds {some_of(names)}" if names else "run embed or import first"
-            raise InputError(f"there is no feature set {name!r} in {self.uri}; {held}")
+            raise NotFoundError(f"there is no feature set {name!r} in {self.uri}; {held}")
         return FeatureSet(self.uri, name, tag)
 
     def open_each(self, name: str | None) -> list[FeatureSet]:

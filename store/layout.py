@@ -24,6 +24,7 @@ SIDE_FOLDER = "_eigenslide"
 
 BAG_COLUMNS = ["slide_id", "tile", "x", "y", "vector"]
 
+_HALF_EXPONENT = 0x7C00
 _FORMAT_KEY, _RECIPE_KEY = b"eigenslide.format", b"eigenslide.recipe"
 
 
@@ -56,9 +57,16 @@ def storable(vectors: NDArray[np.floating], recipe: Recipe) -> NDArray[np.floati
         stored: NDArray[np.floating] = vectors.astype(vector_dtype(recipe), copy=False)
     if recipe.holds == "pixels" and not np.array_equal(stored, vectors):
         raise SlideError("its pixels are not all whole numbers from 0 to 255")
-    if not np.isfinite(stored).all():
+    if not _all_finite(stored):
         raise SlideError("its vectors hold NaN, or values beyond half precision (±65,504)")
     return stored
+
+
+def _all_finite(values: NDArray[Any]) -> bool:
+    if values.dtype != np.float16:
+        return bool(np.isfinite(values).all())
+    # NumPy tests halves one at a time, and their bits many at once.
+    return bool((values.view(np.uint16) & _HALF_EXPONENT).max(initial=0) < _HALF_EXPONENT)
 
 
 def schema_of(recipe: Recipe) -> pa.Schema:
@@ -78,15 +86,19 @@ def schema_of(recipe: Recipe) -> pa.Schema:
 
 
 def recipe_of(schema: pa.Schema, name: str) -> Recipe:
-    metadata = schema.metadata or {}
-    if _FORMAT_KEY not in metadata:
+    metadata = schema.metadata
+    if not states_recipe(schema):
         raise InputError(f"the table {name!r} was not written by eigenslide; choose another name")
     if (version := int(metadata[_FORMAT_KEY])) > FORMAT_VERSION:
         raise InputError(
             f"feature set {name!r} has format {version}, and this eigenslide reads up to "
             f"{FORMAT_VERSION}; upgrade eigenslide"
         )
-    return Recipe.model_validate_json(metadata[_RECIPE_KEY])
+    return Recipe.model_validate_json(metadata.get(_RECIPE_KEY, b""))
+
+
+def states_recipe(schema: pa.Schema) -> bool:
+    return _FORMAT_KEY in (schema.metadata or {})
 
 
 def rows_of(tiles: Tiles, recipe: Recipe) -> pa.RecordBatch:

@@ -8,5 +8,9 @@ LONGEST_NAME = 200
 
 
 def mask_uri(side_uri: str, slide_id: str) -> str:
+    return f"{side_uri}/masks/{file_name_of(slide_id)}.jpg"
+
+
+def file_name_of(slide_id: str) -> str:
     name = quote(slide_id, safe="")
-    return f"{side_uri}/masks/{name if len(name) <= LONGEST_NAME else short_hash(slide_id)}.jpg"
+    return name if len(name) <= LONGEST_NAME else short_hash(slide_id)

@@ -21,6 +21,10 @@ class Outcomes:
         texts = table.to_table()["slide"].to_pylist() if table is not None else []
         return list(map(SlideRecord.model_validate_json, texts))
 
+    def version(self) -> int:
+        table = open_table(self.uri)
+        return 0 if table is None else table.version
+
     def read(self) -> dict[str, SlideRecord]:
         return {record.slide_id: record for record in self.entries()}
 

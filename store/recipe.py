@@ -132,6 +132,10 @@ class Recipe(Frozen):
             if ours.get(key) != theirs.get(key)
         ]
 
+    def fingerprint(self) -> str:
+        """Short text that is the same for two recipes exactly when nothing differs."""
+        return hashlib.sha256(repr(sorted(self._identity().items())).encode()).hexdigest()[:16]
+
     def _identity(self) -> dict[str, Any]:
         return {
             **(self.tiling.model_dump() if self.tiling else {}),

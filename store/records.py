@@ -31,6 +31,8 @@ class SlideRecord(Frozen):
     mpp_filled_in: bool = False
     """The file gave no usable pixel size, and `--slide-mpp` stood in."""
     size_level0: tuple[int, int] | None = None
+    origin_level0: tuple[int, int] = (0, 0)
+    """The corner of the scanned area, from which QuPath counts."""
     quality: dict[str, float] = {}
     backend: str = ""
 

@@ -78,9 +78,10 @@ def is_location(info: FieldInfo) -> bool:
     return _PATH_AS_TEXT in info.metadata or get_args(info.annotation) == (Location, NoneType)
 
 
-def values_of(given: object, declared: Any) -> dict[str, Any]:
+def values_of(given: object, declared: Any, **changed: object) -> dict[str, Any]:
     """The settings in `given` that `declared` also has, to hand on to another verb."""
-    return {name: getattr(given, name) for name in fields_of(declared) if hasattr(given, name)}
+    shared = {name: getattr(given, name) for name in fields_of(declared) if hasattr(given, name)}
+    return shared | changed
 
 
 def signature_of(declared: Any) -> Signature:

@@ -59,3 +59,12 @@ def tiny_encoder(tmp_path_factory):
     from eigenslide.pipelines.encoders import write_random_encoder
 
     return str(write_random_encoder(tmp_path_factory.mktemp("encoders") / "tiny"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a costly fixture run in one process."""
+    for item in items:
+        folder = item.path.parent.name
+        shared = folder if folder in ("faults", "serving") else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(shared))

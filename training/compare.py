@@ -1,22 +1,16 @@
 """The verb `compare`."""
 
-import tempfile
-from dataclasses import dataclass
-from pathlib import Path
-
 import numpy as np
 
 from eigenslide.store.errors import InputError, some_of
 from eigenslide.store.recipe import Frozen
 from eigenslide.store.settings import verb
-from eigenslide.store.tables import Table, read_table
 from eigenslide.store.workspace import Workspace
 from eigenslide.training.aggregators.bags import Array
 from eigenslide.training.evaluation.comparison import delong, mcnemar, paired_t_test
 from eigenslide.training.evaluation.ranking import auroc
 from eigenslide.training.evaluation.scores import defined
-from eigenslide.training.mlflow_client import mlflow_client
-from eigenslide.training.registry import load_model
+from eigenslide.training.known_scores import Evidence, ScoreSheet, evidence_of, require_comparable
 from eigenslide.training.settings import CompareSettings
 
 
@@ -37,43 +31,16 @@ class Comparison(Frozen):
     notes: list[str]
 
 
-@dataclass(frozen=True)
-class Calls:
-    """A score sheet, by patient id. Sub-bags of one patient are columns."""
-
-    patient_ids: list[str]
-    labels: Array
-    probabilities: Array
-    predictions: Array
-    many_classes: bool
-    """`probabilities` are then of whichever class was predicted."""
-
-
-@dataclass(frozen=True)
-class Evidence:
-    """The scores that are known for a model."""
-
-    held_out: Calls | None
-    out_of_fold: Calls | None = None
-    folds: dict[str, str] | None = None
-    classes: tuple[str, ...] = ()
-
-
 @verb(CompareSettings)
 def compare(settings: CompareSettings) -> Comparison:
     """Test whether two models differ on the same patients."""
     workspace = Workspace.of(settings)
-    first, second = (_evidence(each, workspace) for each in (settings.first, settings.second))
+    first, second = (evidence_of(each, workspace) for each in (settings.first, settings.second))
     held_out = first.held_out is not None and second.held_out is not None
     a, b = ((each.held_out if held_out else each.out_of_fold) for each in (first, second))
     if a is None or b is None:
         raise InputError("a model without a test split can only be compared with another model")
-    _require_same_patients(a, b)
-    if (a.predictions.shape[1] > 1) != (b.predictions.shape[1] > 1):
-        raise InputError(
-            "one of the two was scored on size-matched sub-bags and the other on whole bags, "
-            "which hold more evidence; tune both with the same --bag-size"
-        )
+    require_comparable(a, b)
     positive = _positive_class(settings.positive, [(a, first.classes), (b, second.classes)])
     tests, notes = _on_patients(a, b, positive), []
     if not held_out:
@@ -105,7 +72,7 @@ def compare(settings: CompareSettings) -> Comparison:
     )
 
 
-def _on_patients(a: Calls, b: Calls, positive: str | None) -> list[Difference]:
+def _on_patients(a: ScoreSheet, b: ScoreSheet, positive: str | None) -> list[Difference]:
     """These tests count each patient once, so of several sub-bags they take the first."""
     right_a, right_b = (each.predictions[:, 0] == each.labels for each in (a, b))
     tests = [
@@ -151,22 +118,12 @@ def _fold_aurocs(evidence: Evidence, positive: str) -> list[float]:
     ]
 
 
-def _require_same_patients(a: Calls, b: Calls) -> None:
-    if unshared := sorted({*a.patient_ids} ^ {*b.patient_ids}):
-        raise InputError(
-            f"only one of the two was scored on {some_of(unshared)}; run `evaluate --out` with "
-            "both on one cohort, and compare those files"
-        )
-    if (differ := a.labels != b.labels).any():
-        raise InputError(
-            f"the two give different labels to {some_of(np.array(a.patient_ids)[differ])}"
-        )
-
-
-def _positive_class(named: str | None, both: list[tuple[Calls, tuple[str, ...]]]) -> str | None:
+def _positive_class(
+    named: str | None, both: list[tuple[ScoreSheet, tuple[str, ...]]]
+) -> str | None:
     """The class whose probability the sheets hold. None past two classes, where it varies."""
     labels = sorted({*both[0][0].labels.tolist()})
-    if len(labels) > 2 or any(calls.many_classes for calls, _ in both):
+    if len(labels) > 2 or any(calls.by_class for calls, _ in both):
         return None
     shown = {
         classes[1] if classes else str(calls.predictions.flat[calls.probabilities.argmax()])
@@ -183,50 +140,3 @@ def _positive_class(named: str | None, both: list[tuple[Calls, tuple[str, ...]]]
     if not shown and named not in labels:
         raise InputError(f"pass --positive with the positive class, one of {some_of(labels)}")
     return next(iter(shown), named)
-
-
-def _evidence(location: str, workspace: Workspace) -> Evidence:
-    if not location.startswith("models:"):
-        if Path(location).is_dir():
-            raise InputError(
-                f"{location!r} is a folder; give models:/NAME/VERSION, or run `evaluate --out` "
-                "with the model and give that file"
-            )
-        return Evidence(_calls(read_table(location, wanted=["patient_id", "label"])))
-    model = load_model(location, workspace)
-    with mlflow_client(workspace) as client, tempfile.TemporaryDirectory() as scratch:
-        run_id = str(client.get_model_version(model.name, str(model.version)).run_id)
-        sheets = {
-            Path(file.path).stem: read_table(client.download_artifacts(run_id, file.path, scratch))
-            for file in client.list_artifacts(run_id)
-            if file.path in ("test.csv", "out_of_fold.csv", "folds.csv")
-        }
-    folds = sheets["folds"]
-    return Evidence(
-        held_out=_calls(sheets["test"]) if "test" in sheets else None,
-        out_of_fold=_calls(sheets["out_of_fold"]),
-        folds=dict(zip(folds.cells("patient_id"), folds.cells("fold"), strict=True)),
-        classes=model.classes,
-    )
-
-
-def _calls(sheet: Table) -> Calls:
-    ids, labels, texts, predictions = (
-        np.array(sheet.cells(name)) for name in ("patient_id", "label", "probability", "prediction")
-    )
-    if not len(ids):
-        raise InputError(f"{sheet.source} scores no patient; write it with `evaluate --out`")
-    patients, counts = np.unique(ids, return_counts=True)
-    if np.ptp(counts) or (counts[0] > 1 and not sheet.find("draw")):
-        raise InputError(f"{sheet.source} scores {str(patients[counts.argmax()])!r} more than once")
-    try:
-        probabilities = np.char.replace(texts, ",", ".").astype(float)
-    except ValueError as error:
-        raise InputError(f"{sheet.source} has a probability that is no number: {error}") from None
-    if not (finite := np.isfinite(probabilities)).all():
-        raise InputError(f"{sheet.where(int(finite.argmin()))}: the probability is no number")
-    many_classes = sum(name.startswith("probability_") for name in sheet.columns) > 2
-    rows = np.argsort(ids, kind="stable").reshape(len(patients), -1)
-    return Calls(
-        patients.tolist(), labels[rows[:, 0]], probabilities[rows], predictions[rows], many_classes
-    )

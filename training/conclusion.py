@@ -1,18 +1,19 @@
 """From finished fits to the winning model and its scores. Only here is the test split read."""
 
+from math import ceil
+
 from eigenslide.store.errors import InputError
-from eigenslide.store.feature_set import FeatureSet
-from eigenslide.store.identifiers import loose_id
 from eigenslide.training.aggregators.bags import Array
 from eigenslide.training.cohorts.cohort import NO_FOLD
 from eigenslide.training.evaluation.cross_validation import Choice, choose_and_estimate
 from eigenslide.training.evaluation.scores import Scores, by_hospital
 from eigenslide.training.evaluation.shortcuts import shortcuts
 from eigenslide.training.held_out import score_held_out
-from eigenslide.training.model import Lineage, ModelSpec, TrainedModel, fingerprint
+from eigenslide.training.lineage import lineage_of, reference_of
+from eigenslide.training.model import ModelSpec, TrainedModel
 from eigenslide.training.problem import Problem
 from eigenslide.training.results import Findings, Sheet, Winner
-from eigenslide.training.sample import Notes, Sample
+from eigenslide.training.sample import Notes
 from eigenslide.training.search.fits import Fit
 from eigenslide.training.search.leaderboard import trials_of
 from eigenslide.training.search.ledger import Ledger
@@ -21,6 +22,7 @@ from eigenslide.training.sheets import fold_sheet, leaderboard_sheet, score_shee
 
 NOTABLE_AUROC_LOSS = 0.02
 NOTABLE_HOSPITAL_AUROC = 0.65
+LEAST_SHARE_OF_SMALLEST_BAG, ALWAYS_ENOUGH_TILES = 0.25, 32
 
 
 def conclude(
@@ -46,9 +48,11 @@ def conclude(
         configuration=job.configurations[best],
         members=job.n_folds,
         decision=choice.decision,
-        lineage=_lineage(seen, job.features),
+        least_tiles=min(ceil(seen.sizes.min() * LEAST_SHARE_OF_SMALLEST_BAG), ALWAYS_ENOUGH_TILES),
+        lineage=lineage_of(seen, job),
     )
-    model = TrainedModel(spec, [ledger.weights(Fit(best, fold)) for fold in range(job.n_folds)])
+    weights = [ledger.weights(Fit(best, fold)) for fold in range(job.n_folds)]
+    model = TrainedModel(spec, weights, reference_of(seen, job))
 
     trials = trials_of(ledger, dict(zip(complete, choice.selection_aurocs.tolist(), strict=True)))
     leaderboard = list(trials.values())
@@ -61,7 +65,10 @@ def conclude(
         _note_telling_hospital(cv, notes)
     test = None
     if len(problem.test):
-        test, sheets["test"] = score_held_out(model, job.features, problem.test, settings, notes)
+        held_out = score_held_out(model, job.features, problem.test, settings, notes)
+        test, sheets["test"] = held_out.scores, held_out.whole_bags
+        if test.bag_sizes_matched:
+            sheets["test_sub_bags"] = held_out.judged
     prior = model.prior.describe() if model.prior else None
     findings = Findings(
         winner=Winner(**dict(trials[best]), prior=prior, threshold=model.threshold),
@@ -92,20 +99,6 @@ def _complete(ledger: Ledger, notes: Notes) -> list[int]:
             raise InputError(f"no configuration could be fitted: {failed}; check --set")
         notes.add(f"{len(ledger.failures):,} configurations are not ranked; the first, {failed}")
     return complete
-
-
-def _lineage(seen: Sample, features: FeatureSet) -> Lineage:
-    ids = seen.cohort.patient_ids
-    patients = {fingerprint(loose_id(patient)) for patient in ids}
-    slides = {fingerprint(content) for patient in ids for content in seen.contents(patient)}
-    if learned := features.recipe.folds:
-        patients, slides = patients.union(learned.patients), slides.union(learned.slides)
-    return Lineage(
-        features=features.name,
-        store_tag=str(features.tag),
-        patients=tuple(sorted(patients)),
-        slides=tuple(sorted(slides)),
-    )
 
 
 def _validation_scores(

@@ -1,27 +1,21 @@
 """Which registered models learned from a part of the store."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from eigenslide.store.identifiers import loose_id, patient_id_of
 from eigenslide.store.workspace import Workspace
-from eigenslide.training.mlflow_client import DATABASE, mlflow_client, shared_uri
+from eigenslide.training.mlflow_client import mlflow_client
 from eigenslide.training.model import fingerprint
-from eigenslide.training.registry import load_model
+from eigenslide.training.registry import all_versions, has_registry, load_model
 
 
 def models_of(workspace: Workspace, features: str) -> dict[str, str]:
     """The URI of each version that learned from a feature set, with the tag that it pins."""
-    if not shared_uri() and not (workspace.root / DATABASE).exists():
+    if not has_registry(workspace):
         return {}
-    versions: list[Any] = []
-    token = None
     with mlflow_client(workspace) as client:
-        while True:
-            page = client.search_model_versions(f"tags.features = '{features}'", page_token=token)
-            versions += page
-            if not (token := page.token):
-                return {f"models:/{v.name}/{v.version}": v.tags["store_tag"] for v in versions}
+        versions = all_versions(client, f"tags.features = '{features}'")
+    return {f"models:/{v.name}/{v.version}": v.tags["store_tag"] for v in versions}
 
 
 def models_trained_on(

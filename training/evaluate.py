@@ -36,7 +36,7 @@ def evaluate(settings: EvaluateSettings) -> Evaluation:
             raise InputError(f"column {settings.split_column!r} puts nobody with tiles in test")
     _refuse_known_patients(model, sample)
 
-    scores, sheet = score_held_out(model, features, sample, settings, notes)
+    scores, sheet, _ = score_held_out(model, features, sample, settings, notes)
     if settings.out:
         write_csv(settings.out, *sheet)
     return Evaluation(

@@ -1,5 +1,7 @@
 """Scoring a finished model on labelled patients that had no say in it."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from eigenslide.store.feature_set import FeatureSet
@@ -18,14 +20,21 @@ from eigenslide.training.sheets import score_sheet
 SIZE_TEST_LEVEL = 0.01
 
 
+class HeldOut(NamedTuple):
+    scores: Scores
+    whole_bags: Sheet
+    """Each patient's score on all its tiles, as `predict` gives it."""
+    judged: Sheet
+    """The scores behind the metrics: the same, or those of size-matched sub-bags."""
+
+
 def score_held_out(
     model: TrainedModel,
     features: FeatureSet,
     sample: Sample,
     settings: ScoringSettings,
     notes: Notes,
-) -> tuple[Scores, Sheet]:
-    """The metrics, and each patient's score on all its tiles, as `predict` gives it."""
+) -> HeldOut:
     predictive = sample.size_predicts_label(level=SIZE_TEST_LEVEL)
     matched = settings.bag_size == "match" or (predictive and settings.bag_size == "auto")
     if predictive:
@@ -53,7 +62,7 @@ def score_held_out(
         bag_sizes_matched=matched,
         all_tiles=with_intervals(on_all_tiles[0], patients, **sampling) if matched else None,
     )
-    return scores, score_sheet(sample, *on_all_tiles)
+    return HeldOut(scores, score_sheet(sample, *on_all_tiles), score_sheet(sample, final, image))
 
 
 def _own_probabilities(

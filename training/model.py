@@ -2,28 +2,35 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
-from eigenslide.store.errors import InputError
+from eigenslide.store.errors import InputError, some_of
 from eigenslide.store.layout import storable
 from eigenslide.store.recipe import Frozen, Recipe
 from eigenslide.store.tables import is_missing
 from eigenslide.training.aggregators.bags import Array
+from eigenslide.training.aggregators.base import Aggregator
+from eigenslide.training.aggregators.summaries import Summary
 from eigenslide.training.cohorts.sides import side_of
 from eigenslide.training.cohorts.spellings import value_key
 from eigenslide.training.configuration import Configuration
 from eigenslide.training.evaluation.decision import Decision
 from eigenslide.training.evaluation.metrics import Patients
 from eigenslide.training.evaluation.priors import Prior
+from eigenslide.training.familiarity import Reference
 
 FORMAT = 1
 SPEC_FILE, WEIGHTS_FILE = "model.json", "weights.safetensors"
+_REFERENCE = "reference"
+
+Summarise = Callable[[Summary, Array, int], Array]
+"""Gives a summary of the tiles that one fold's model sees, perhaps without computing it."""
 
 
 class Lineage(Frozen):
@@ -35,6 +42,11 @@ class Lineage(Frozen):
     """Fingerprints of the ids of all patients who had a say in its weights or its selection."""
     slides: tuple[str, ...]
     """Fingerprints of their slides' content."""
+    labels_sha256: str
+    """Of each of those patients' id and class."""
+    folds_sha256: str
+    """Of each one's id and fold."""
+    code_version: str
 
 
 class ModelSpec(Frozen):
@@ -47,6 +59,8 @@ class ModelSpec(Frozen):
     configuration: Configuration
     members: int
     decision: Decision
+    least_tiles: int
+    """A patient with fewer is too far from the training bags to be scored."""
     lineage: Lineage
 
 
@@ -66,16 +80,25 @@ def fingerprint(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:20]
 
 
+def computed(summary: Summary, tiles: Array, fold: int) -> Array:
+    return summary.compute(tiles)
+
+
 class TrainedModel:
     """The mean of one configuration's fold models, then calibration, prior and threshold."""
 
-    def __init__(self, spec: ModelSpec, weights: Sequence[Mapping[str, Array]]) -> None:
+    def __init__(
+        self, spec: ModelSpec, weights: Sequence[Mapping[str, Array]], reference: Reference | None
+    ) -> None:
+        self.reference = reference
+        self.encoder_weights: str | None = None
+        """The copy of the encoder's weights that came in the model's folder, if one did."""
         self.spec, self.recipe, self.classes = spec, spec.recipe, spec.classes
         self.threshold: float | None = spec.decision.threshold
         self.prior: Prior | None = spec.decision.prior
         self.name = spec.name
         self.version: int | None = None
-        """Its version in the registry. None if it was read from a folder."""
+        """Its version in the registry. None if its folder doesn't say."""
         self._members = [
             spec.configuration.build(spec.recipe.fold_width, len(spec.classes)) for _ in weights
         ]
@@ -86,18 +109,33 @@ class TrainedModel:
         """Score a patient's (N, D) tiles. The value may be spelled as in any table."""
         return self.decide(self.own_probabilities(features), clinical_value)
 
-    def own_probabilities(self, features: Array) -> Array:
+    def own_probabilities(self, features: Array, summarise: Summarise = computed) -> Array:
         """The aggregator's class probabilities, before calibration and the prior."""
-        return np.asarray(self.fold_probabilities(features).mean(axis=0))
+        return np.asarray(self.fold_probabilities(features, summarise).mean(axis=0))
 
-    def fold_probabilities(self, features: Array) -> Array:
+    def fold_probabilities(self, features: Array, summarise: Summarise = computed) -> Array:
         """Those of each fold's model, (folds, classes)."""
-        tiles, each = self._checked(features), []
-        for fold, member in enumerate(self._members):
-            if fold == 0 or self.recipe.folds:
-                summary = member.summary.compute(tiles[:, self.recipe.block(fold)])
-            each.append(member.predict([summary])[0])
-        return np.array(each)
+        groups = self._groups(features, summarise)
+        return np.array(
+            [m.predict([summary])[0] for members, _, summary in groups for m in members]
+        )
+
+    def explain(
+        self, features: Array, *, class_index: int | None = None, summarise: Summarise = computed
+    ) -> tuple[Array, Array]:
+        """`own_probabilities`, and each tile's evidence for a class, (N,). Higher is more.
+
+        By default the class is the positive one, or of more than two the most probable.
+        """
+        if class_index is None:
+            binary = len(self.classes) == 2
+            class_index = 1 if binary else int(self.own_probabilities(features, summarise).argmax())
+        each = []
+        for members, tiles, summary in self._groups(features, summarise):
+            view = members[0].tile_view(tiles, summary)
+            each += [member.explain(summary, view, class_index=class_index) for member in members]
+        own, scores = (np.mean(values, axis=0) for values in zip(*each, strict=True))
+        return own, scores
 
     def decide(self, own: Array, clinical_value: str | None) -> Score:
         value, zero = self.prior_value(clinical_value), np.zeros(1, int)
@@ -127,14 +165,11 @@ class TrainedModel:
                 f"{text!r} is no colorectal site that is known here; write left, right or unknown"
             ) from None
 
-    def tile_scores(self, features: Array, *, class_index: int = 1) -> Array:
-        """Each tile's evidence for a class, (N,). Higher is more."""
-        tiles = self._checked(features)
-        each = [
-            member.tile_scores(tiles[:, self.recipe.block(fold)], class_index=class_index)
-            for fold, member in enumerate(self._members)
-        ]
-        return np.asarray(np.mean(each, axis=0))
+    def class_index(self, name: str | None) -> int | None:
+        places = {value_key(each): place for place, each in enumerate(self.classes)}
+        if name is not None and value_key(name) not in places:
+            raise InputError(f"there is no class {name!r}; the model has {some_of(self.classes)}")
+        return None if name is None else places[value_key(name)]
 
     def check_recipe(self, recipe: Recipe, *, features: str) -> None:
         """Refuse vectors that were made another way, even if they are as wide."""
@@ -150,6 +185,8 @@ class TrainedModel:
             for place, member in enumerate(self._members)
             for name, array in member.state().items()
         }
+        if self.reference:
+            weights |= {f"{_REFERENCE}/{k}": array for k, array in self.reference._asdict().items()}
         folder.mkdir(parents=True, exist_ok=True)
         (folder / WEIGHTS_FILE).write_bytes(save(weights))
         (folder / SPEC_FILE).write_text(self.spec.model_dump_json(indent=1), "utf-8")
@@ -164,7 +201,9 @@ class TrainedModel:
                     f"reads format {FORMAT}; upgrade eigenslide"
                 )
             spec, weights = ModelSpec.model_validate(stated), load_file(folder / WEIGHTS_FILE)
-            return cls(spec, [_of_member(weights.items(), place) for place in range(spec.members)])
+            members = [_under(place, weights.items()) for place in range(spec.members)]
+            reference = _under(_REFERENCE, weights.items())
+            return cls(spec, members, Reference(**reference) if reference else None)
         except (
             OSError,
             ValueError,
@@ -178,13 +217,20 @@ class TrainedModel:
                 f"the model in {folder} is damaged ({reason}); copy it again"
             ) from error
 
-    def _checked(self, features: Array) -> Array:
-        """In the store's precision, so that a patient's score is the same from any source."""
+    def _groups(
+        self, features: Array, summarise: Summarise
+    ) -> Iterator[tuple[list[Aggregator[Any]], Array, Array]]:
+        """The fold models that see the same values, with those values and their summary."""
         if not len(features):
             raise InputError("a patient without tiles can't be scored")
-        return storable(np.asarray(features), self.recipe)
+        # In the store's precision, so that a patient's score is the same from any source.
+        tiles = storable(np.asarray(features), self.recipe)
+        groups = [[member] for member in self._members] if self.recipe.folds else [self._members]
+        for fold, members in enumerate(groups):
+            block = tiles[:, self.recipe.block(fold)]
+            yield members, block, summarise(members[0].summary, block, fold)
 
 
-def _of_member(weights: Iterable[tuple[str, Array]], place: int) -> dict[str, Array]:
-    prefix = f"{place}/"
+def _under(part: object, weights: Iterable[tuple[str, Array]]) -> dict[str, Array]:
+    prefix = f"{part}/"
     return {name.removeprefix(prefix): array for name, array in weights if name.startswith(prefix)}

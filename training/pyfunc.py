@@ -15,6 +15,7 @@ from mlflow.types.schema import AnyType, Array, ColSpec, DataType, Schema
 
 from eigenslide.store.errors import InputError
 from eigenslide.training.model import SPEC_FILE, WEIGHTS_FILE, TrainedModel
+from eigenslide.training.predictor import Predictor, loose_bag
 
 _ENTRY = f"""\
 from mlflow.models import set_model
@@ -23,11 +24,16 @@ from {__name__} import PatientScorer
 
 set_model(PatientScorer())
 """
+# One region of pixels would be three million numbers, which MLflow checks one by one.
+_MOST_EXAMPLE_VALUES = 2**17
 _OUTPUTS = {
     "patient_id": DataType.string,
     "probability": DataType.double,
     "prediction": DataType.string,
     "image_probability": DataType.double,
+    "tiles": DataType.long,
+    "clinical_absent": DataType.boolean,
+    "unlike_training": DataType.boolean,
 }
 
 
@@ -36,15 +42,20 @@ class PatientScorer(PythonModel):
 
     def load_context(self, context: PythonModelContext) -> None:
         self.model = TrainedModel.load(Path(context.artifacts[SPEC_FILE]).parent)
+        self.predictor = Predictor(self.model)
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
         rows = []
         for patient_id, tiles in model_input.groupby("patient_id", sort=False, dropna=False):
             if len({len(vector) for vector in tiles["vector"]}) > 1:
                 raise InputError(f"the vectors of patient {patient_id!r} differ in length")
-            score = self.model.score(np.stack(list(tiles["vector"])), self._clinical_value(tiles))
-            rows.append({"patient_id": patient_id, **dict(score)})
-        return pd.DataFrame(rows, columns=list(_OUTPUTS))
+            bag = loose_bag(np.stack(list(tiles["vector"])))
+            answer = self.predictor.answer(bag, self._clinical_value(tiles))
+            rows.append({"patient_id": patient_id, **dict(answer)})
+        answers = pd.DataFrame(rows, columns=list(_OUTPUTS))
+        # A server would write a missing number as NaN, which isn't JSON.
+        whole = answers["probability"].notna().all()
+        return answers if whole else answers.astype(object).where(answers.notna(), None)
 
     def _clinical_value(self, tiles: pd.DataFrame) -> str | None:
         prior = self.model.prior
@@ -62,7 +73,8 @@ def save_pyfunc(model: TrainedModel, folder: Path) -> None:
     if model.prior:
         inputs.append(ColSpec(AnyType(), model.prior.column, required=False))
     outputs = [ColSpec(kind, name) for name, kind in _OUTPUTS.items()]
-    example = {"patient_id": ["example"], "vector": [[0.5] * model.recipe.width]}
+    tiles = min(model.spec.least_tiles, _MOST_EXAMPLE_VALUES // model.recipe.width)
+    example = {"patient_id": ["example"] * tiles, "vector": [[0.0] * model.recipe.width] * tiles}
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*An input example was not provided")
         model.save(Path(scratch))
@@ -73,7 +85,6 @@ def save_pyfunc(model: TrainedModel, folder: Path) -> None:
             python_model=str(entry),
             artifacts={name: f"{scratch}/{name}" for name in (SPEC_FILE, WEIGHTS_FILE)},
             signature=ModelSignature(Schema([*inputs]), Schema([*outputs])),
-            # One region would be three million numbers, which MLflow checks one by one.
-            input_example=None if model.recipe.holds == "pixels" else pd.DataFrame(example),
+            input_example=pd.DataFrame(example) if tiles else None,
             pip_requirements=[f"eigenslide=={version('eigenslide')}"],
         )

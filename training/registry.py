@@ -2,23 +2,29 @@
 
 import re
 import tempfile
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from eigenslide.store.errors import InputError, some_of
 from eigenslide.store.workspace import Workspace
+from eigenslide.training.evaluation.scores import METRICS
 from eigenslide.training.mlflow_client import DATABASE, mlflow_client, shared_uri
 from eigenslide.training.model import SPEC_FILE, TrainedModel
+from eigenslide.training.model_card import CARD_FILE, model_card
+from eigenslide.training.results import Findings
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 
 CHAMPION, CHALLENGER = "champion", "challenger"
+ENCODER_FILE = "encoder.weights"
 
 _NAME = r"\w[\w.+ -]{0,127}"
 _URI = re.compile(rf"models:/(?P<name>{_NAME})(@(?P<alias>[\w-]+)|/(?P<version>\d{{1,9}}|latest))")
-_OUR_FILES = "artifacts"
+_OUR_FILES, _ORIGIN_FILE = "artifacts", "VERSION"
+_LONGEST_DESCRIPTION = 5000
 
 
 def check_name(name: str) -> None:
@@ -28,55 +34,101 @@ def check_name(name: str) -> None:
         )
 
 
-def register(client: "MlflowClient", model: TrainedModel, run_id: str) -> tuple[int, str]:
+def register(
+    client: "MlflowClient", model: TrainedModel, findings: Findings, run_id: str
+) -> tuple[int, str]:
     """Add a version, and give its number and alias. It is champion only if there is none yet."""
     from mlflow import MlflowException
 
     from eigenslide.training.pyfunc import save_pyfunc
 
+    card = model_card(model, findings)
     with tempfile.TemporaryDirectory() as scratch:
         save_pyfunc(model, Path(scratch, "model"))
+        Path(scratch, "model", CARD_FILE).write_text(card, "utf-8")
         client.log_artifacts(run_id, f"{scratch}/model", "model")
     try:
         client.create_registered_model(model.name)
     except MlflowException as error:
         if error.error_code != "RESOURCE_ALREADY_EXISTS":
             raise
-    source = f"{client.get_run(run_id).info.artifact_uri}/model"
-    tags = model.spec.lineage.model_dump(include={"features", "store_tag"})
-    version = client.create_model_version(model.name, source, run_id, tags=tags).version
+    version = client.create_model_version(
+        model.name,
+        f"{client.get_run(run_id).info.artifact_uri}/model",
+        run_id,
+        tags=_tags(model, findings),
+        description=card[:_LONGEST_DESCRIPTION],
+    ).version
     alias = CHALLENGER if CHAMPION in client.get_registered_model(model.name).aliases else CHAMPION
     client.set_registered_model_alias(model.name, alias, version)
     return int(version), alias
 
 
+def _tags(model: TrainedModel, findings: Findings) -> dict[str, str]:
+    tags = model.spec.lineage.model_dump(exclude={"patients", "slides"})
+    tags |= {"recipe": model.recipe.fingerprint(), "winner": findings.winner.label}
+    for prefix, metrics in {"cv": findings.cv, "test": findings.test}.items():
+        if metrics:
+            tags[f"{prefix}_patients"] = str(metrics.patients)
+            tags |= {f"{prefix}_{name}": metrics.shown(name) for name in METRICS}
+    return tags
+
+
 def load_model(location: str, workspace: Workspace) -> TrainedModel:
     """The model at `models:/NAME@ALIAS`, at `models:/NAME/VERSION`, or in a folder."""
-    if not location.startswith("models:"):
-        return _load_folder(Path(location).expanduser())
-    parts = _URI.fullmatch(location)
-    if parts is None:
-        raise InputError(
-            f"{location!r} names no version; write models:/NAME@champion or models:/NAME/1"
-        )
-    if not shared_uri() and not (workspace.root / DATABASE).exists():
-        raise InputError(f"there are no models in {workspace.root}; run tune, or check --workspace")
-    with mlflow_client(workspace) as client, tempfile.TemporaryDirectory() as scratch:
-        from mlflow.artifacts import download_artifacts
-
-        found = _version(
-            client, _registered(client, parts["name"]), parts["alias"], parts["version"]
-        )
-        source = client.get_model_version_download_uri(found.name, found.version)
-        folder = download_artifacts(source, dst_path=scratch, tracking_uri=client.tracking_uri)
-        model = _load_folder(Path(folder))
+    if not is_registered(location):
+        return load_folder(Path(location).expanduser())
+    with existing_registry(workspace) as client, tempfile.TemporaryDirectory() as scratch:
+        found = find_version(client, location)
+        model = load_folder(download(client, found, Path(scratch)))
     model.name, model.version = found.name, int(found.version)
     return model
 
 
-def _registered(client: "MlflowClient", name: str) -> "RegisteredModel":
+def is_registered(location: str) -> bool:
+    return location.startswith("models:")
+
+
+def has_registry(workspace: Workspace) -> bool:
+    return bool(shared_uri()) or (workspace.root / DATABASE).exists()
+
+
+def existing_registry(workspace: Workspace) -> AbstractContextManager["MlflowClient"]:
+    """A client, without creating a database where a mistyped workspace has none."""
+    if not has_registry(workspace):
+        raise InputError(f"there are no models in {workspace.root}; run tune, or check --workspace")
+    return mlflow_client(workspace)
+
+
+def find_version(client: "MlflowClient", uri: str) -> "ModelVersion":
+    parts = _URI.fullmatch(uri)
+    if parts is None:
+        raise InputError(f"{uri!r} names no version; write models:/NAME@champion or models:/NAME/1")
+    return _version(client, find_model(client, parts["name"]), parts["alias"], parts["version"])
+
+
+def all_versions(client: "MlflowClient", where: str | None = None) -> list["ModelVersion"]:
+    versions: list[ModelVersion] = []
+    token = None
+    while True:
+        versions += (page := client.search_model_versions(where, page_token=token))
+        if not (token := page.token):
+            return versions
+
+
+def download(client: "MlflowClient", version: "ModelVersion", parent: Path) -> Path:
+    """Copy a version's folder into `parent`, and say where it lies."""
+    from mlflow.artifacts import download_artifacts
+
+    parent.mkdir(exist_ok=True)
+    source = client.get_model_version_download_uri(version.name, version.version)
+    return Path(download_artifacts(source, dst_path=str(parent), tracking_uri=client.tracking_uri))
+
+
+def find_model(client: "MlflowClient", name: str) -> "RegisteredModel":
     from mlflow import MlflowException
 
+    check_name(name)
     try:
         return client.get_registered_model(name)
     except MlflowException as error:
@@ -94,7 +146,7 @@ def _version(
             has = some_of(model.aliases) or "none"
             raise InputError(f"model {model.name!r} has no alias {alias!r}; it has {has}")
         return client.get_model_version_by_alias(model.name, alias)
-    versions = {int(v.version): v for v in client.search_model_versions(f"name = '{model.name}'")}
+    versions = {int(v.version): v for v in all_versions(client, f"name = '{model.name}'")}
     wanted = max(versions, default=0) if number == "latest" else int(str(number))
     if wanted not in versions:
         has = some_of(versions) or "none"
@@ -102,10 +154,25 @@ def _version(
     return versions[wanted]
 
 
-def _load_folder(folder: Path) -> TrainedModel:
+def write_origin(folder: Path, version: "ModelVersion") -> None:
+    """Lets a copy of a version's folder say which version it is."""
+    (folder / _ORIGIN_FILE).write_text(f"{version.version}\n", "utf-8")
+
+
+def _origin(file: Path) -> int | None:
+    number = file.read_bytes().strip()
+    return int(number) if number.isdigit() else None
+
+
+def load_folder(folder: Path) -> TrainedModel:
     for candidate in (folder / _OUR_FILES, folder):
         if (candidate / SPEC_FILE).is_file():
-            return TrainedModel.load(candidate)
+            model = TrainedModel.load(candidate)
+            if (folder / _ORIGIN_FILE).is_file():
+                model.version = _origin(folder / _ORIGIN_FILE)
+            if (folder / ENCODER_FILE).is_file():
+                model.encoder_weights = str((folder / ENCODER_FILE).absolute())
+            return model
     raise InputError(
         f"{str(folder)!r} holds no eigenslide model; give its folder, or models:/NAME@champion"
     )

@@ -2,7 +2,10 @@
 
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from eigenslide.store.recipe import Frozen
+from eigenslide.training.aggregators.bags import Array
 from eigenslide.training.evaluation.scores import Scores
 
 
@@ -51,6 +54,8 @@ class TuneReport(Findings):
     version: int
     alias: str
     run_id: str
+    report: str | None
+    """The HTML report's file. MLflow's run has a copy."""
 
 
 class Evaluation(Scores):
@@ -67,3 +72,7 @@ class Sheet(NamedTuple):
 
     columns: list[str]
     rows: list[list[object]]
+
+    def column(self, name: str) -> Array:
+        place = self.columns.index(name)
+        return np.array([row[place] for row in self.rows])

@@ -61,6 +61,8 @@ class TuneSettings(ScoringSettings):
     """Share of a GPU for each fit. A quarter, if there are GPUs and a network is searched."""
     memory_gb: PositiveFloat = 4.0
     """Memory on each node for summaries and tiles. What exceeds it is streamed from the store."""
+    report: bool = True
+    """Write the search's HTML report, and log it to MLflow."""
 
 
 @settings

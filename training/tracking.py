@@ -80,11 +80,16 @@ def record(
                 for name, sheet in sheets.items():
                     write_csv(f"{scratch}/{name}.csv", *sheet)
                 client.log_artifacts(parent, scratch)
-            registered = Registered(parent, *register(client, model, parent))
+            registered = Registered(parent, *register(client, model, findings, parent))
             status = "FINISHED"
         finally:
             client.set_terminated(parent, status)
     return registered
+
+
+def attach_report(workspace: Workspace, run_id: str, page: bytes) -> None:
+    with mlflow_client(workspace) as client:
+        client.log_text(run_id, page.decode(), "report.html")
 
 
 def _flat(metrics: Metrics | None, prefix: str) -> dict[str, float | None]:

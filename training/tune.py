@@ -1,5 +1,6 @@
 """From a feature set and a clinical table to a registered model, and a number that holds."""
 
+from eigenslide.store.locations import write_file
 from eigenslide.store.settings import verb
 from eigenslide.store.workspace import Workspace
 from eigenslide.training import tracking
@@ -23,5 +24,17 @@ def tune(settings: TuneSettings) -> TuneReport:
     )
     model, findings, sheets = conclude(problem, ledger, problem.settings)
     registered = tracking.record(settings, experiment, findings, sheets, model)
-    uri = f"models:/{model.name}/{registered.version}"
-    return TuneReport(**dict(findings), **registered._asdict(), model=model.name, model_uri=uri)
+    model.version, report = registered.version, None
+    if settings.report:
+        from eigenslide.training.reports.search_report import search_report
+
+        report = str(workspace.folder("reports") / model.name / f"version-{model.version}.html")
+        write_file(report, page := search_report(problem, ledger, model, findings, sheets))
+        tracking.attach_report(workspace, registered.run_id, page)
+    return TuneReport(
+        **dict(findings),
+        **registered._asdict(),
+        model=model.name,
+        model_uri=f"models:/{model.name}/{model.version}",
+        report=report,
+    )

@@ -86,6 +86,7 @@ def plan_slide(source: SlideSource, record: SlideRecord, tiling: Tiling) -> tupl
             "mpp": slide.mpp,
             "mpp_filled_in": not source.mpp and slide.mpp != slide.reader.scale.mpp_x,
             "size_level0": slide.size_level0,
+            "origin_level0": slide.reader.bounds_level0[:2],
             "quality": plan.quality,
         }
     whole = SlideRun(source.uri, slide.mpp, plan.part(0, len(plan.coords)))

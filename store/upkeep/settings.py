@@ -32,6 +32,17 @@ class StatusSettings(EachSetSettings):
 
 
 @settings
+class ReportSettings(WorkspaceSettings):
+    """Write a page on a feature set's quality: masks, tile counts, outliers and failures."""
+
+    _: KW_ONLY
+    features: str
+    """The feature set."""
+    out: Location | None = None
+    """The HTML file, if not reports/SET.html in the workspace."""
+
+
+@settings
 class VerifySettings(EachSetSettings):
     """Read every row, and check counts, duplicates and finite values."""
 

@@ -1,14 +1,19 @@
 """The demo, run as a user runs it, and what its model then predicts."""
 
 import csv
+import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from command_line import run_command
+from http_servers import WITH_SCRIPTS
+from servers import free_port
 from traced_network import addresses, can_trace, traced
 
 import eigenslide
@@ -51,6 +56,23 @@ def test_it_contacts_nothing_and_listens_on_loopback_alone(demo, tmp_path):
     careless = "import socket; socket.create_server(('', 0))"
     subprocess.run([*traced(tmp_path / "calls"), sys.executable, "-c", careless], check=True)
     assert [str(address) for address in addresses(tmp_path / "calls")] == ["0.0.0.0"]
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+def test_the_tutorial_goes_from_the_demos_slides_to_an_endpoint(demo, tmp_path):
+    page = (Path(__file__).parents[2] / "docs/tutorial.md").read_text()
+    script = "".join(re.findall(r"```sh\n(.*?)```", page, re.S)).replace("8000", str(free_port()))
+    (tmp_path / "eigenslide-workspace").symlink_to(demo.workspace)
+    command = ["timeout", "400", "bash", "-ec", script]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | WITH_SCRIPTS, check=True)
+
+    folder = tmp_path / "tutorial"
+    for named in re.findall(r"`([\w/-]+\.(?:html|png))`", page):
+        assert (folder / named).exists()
+    answer = json.loads((folder / "job.json").read_text())["answer"]
+    (row,) = csv.DictReader((folder / "scores.csv").read_text().splitlines())
+    assert answer["version"] == 2
+    assert answer["image_probability"] == pytest.approx(float(row["image_probability"]), abs=1e-3)
 
 
 def predict(demo, *source, **settings):

@@ -59,7 +59,9 @@ def start(lab, slides, tiny_encoder):
 def drive(lab, program, *arguments):
     """The JSON that a Python program on the cluster prints last."""
     command = [sys.executable, "-c", program, *map(str, arguments)]
-    printed = subprocess.check_output(command, env=os.environ | lab.env, cwd=lab.private, timeout=240)
+    printed = subprocess.check_output(
+        command, env=os.environ | lab.env, cwd=lab.private, timeout=240
+    )
     return json.loads(printed.splitlines()[-1])
 
 

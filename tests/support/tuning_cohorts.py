@@ -5,9 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
+from eigenslide import tune
 from eigenslide.store.feature_store import FeatureStore
 from eigenslide.store.recipe import Recipe
 from eigenslide.store.records import SlideRecord
+from eigenslide.store.settings import values_of
 from eigenslide.training.conclusion import conclude
 from eigenslide.training.problem import pose
 from eigenslide.training.search.fits import run_fit
@@ -66,6 +68,13 @@ def fit_here(problem, folder, *, most=None, pick=0):
     while (fits := outstanding(problem.plan, ledger)) and ledger.fitted != most:
         ledger.record(fits[pick], run_fit(problem.job, fits[pick], summaries))
     return ledger
+
+
+def tune_here(options, **more):
+    """`tune` itself, which starts no Ray, because it finds every fit done."""
+    settings = settings_for({"report": False, **options, **more})
+    fit_here(pose(settings), Path(settings.workspace, "search"))
+    return tune(**values_of(settings, TuneSettings))
 
 
 def search_here(options, **more):

@@ -67,7 +67,7 @@ def test_the_registered_weights_give_the_reported_scores(study):
     left, unknown = model.score(BAGS[0], "left"), model.score(BAGS[0])
     assert left.probability == pytest.approx(0.1 * left.image_probability)
     assert (left.clinical_absent, unknown.clinical_absent) == (False, True)
-    assert model.tile_scores(BAGS[0]).shape == (5,)
+    assert model.explain(BAGS[0])[1].shape == (5,)
 
 
 def test_mlflow_holds_a_child_for_each_configuration_and_no_pickle(study):

@@ -56,17 +56,21 @@ class Anchored(EigenvectorAggregator[AnchoredSettings]):
         return [points.div_(self.scale)]
 
     @torch.no_grad()
-    def tile_scores(self, features: Array, *, class_index: int = 1) -> Array:
-        """The logit of each tile's projection on the eigenvectors, as a bag of its own."""
-        mean, vectors, _ = map(self.tensor, self.summary.unpack(self.summary.compute(features)))
-        embedding = self.network.get_submodule("embedding")
-        classifier = self.network.get_submodule("classifier")
+    def explain(self, summary: Array, view: Array, *, class_index: int) -> tuple[Array, Array]:
+        """A tile's score is the logit of its projection on the eigenvectors, as a bag of its own.
+
+        The embedding is linear up to its ReLU, so it is applied to the eigenvectors, not the tiles.
+        """
+        network = self.network
+        assert isinstance(network, GatedAttention)
+        mean, vectors, _ = map(self.tensor, self.summary.unpack(summary))
+        centre = network.embedding(self.standardise(mean))
+        axes = (vectors / self.scale) @ network.embedding.weight.T
         contrast = self.task.contrast(class_index).to(self.device)
-        scores = np.empty(len(features))
-        widest = max(self.width, self.settings.heads * self.settings.hidden)
-        for rows in blocks(len(features), values_each=widest):
-            projected = (self.tensor(features[rows]) - mean) @ vectors.T @ vectors + mean
-            values = embedding(self.standardise(projected)).relu_()
-            logits = classifier(values.repeat(1, self.settings.heads)) @ contrast
-            scores[rows] = logits.cpu().numpy()
-        return scores
+        slopes = (contrast @ network.classifier.weight).view(self.settings.heads, -1).sum(0)
+        offset = contrast @ network.classifier.bias
+        scores = np.empty(len(view))
+        for rows in blocks(len(view), values_each=self.settings.hidden):
+            values = torch.addmm(centre, self.tensor(view[rows]), axes).relu_()
+            scores[rows] = (values @ slopes + offset).cpu().numpy()
+        return self.predict([summary])[0], scores

@@ -58,6 +58,10 @@ class GatedAttention(Network):
     def evidence(self, bag: Blocks[Tensor], contrast: Tensor) -> Tensor:
         return self.split(each(self.attend, bag), contrast)
 
+    def explain(self, bag: Blocks[Tensor], contrast: Tensor) -> tuple[Tensor, Tensor]:
+        attended = each(self.attend, bag)
+        return self.classify(attended), self.split(attended, contrast)
+
     def split(self, attended: Attended, contrast: Tensor) -> Tensor:
         slopes = (contrast @ self.classifier.weight).view(self.attention.out_features, -1)
         return shares(attended, slopes, contrast @ self.classifier.bias)

@@ -93,6 +93,14 @@ class Aggregator(ABC, Generic[S]):
     def tile_scores(self, features: Array, *, class_index: int = 1) -> Array:
         """Each tile's evidence for a class, (N,), from the bag's (N, D) tiles. Higher is more."""
 
+    def tile_view(self, features: Array, summary: Array) -> Array:
+        """What `explain` takes for each tile. It uses no weights, so the fold models share it."""
+        return features
+
+    def explain(self, summary: Array, view: Array, *, class_index: int) -> tuple[Array, Array]:
+        """One bag's class probabilities and tile scores. Override it where one pass gives both."""
+        return self.predict([summary])[0], self.tile_scores(view, class_index=class_index)
+
     @abstractmethod
     def state(self) -> dict[str, Array]:
         """Everything that `fit` learned, as contiguous arrays that safetensors can hold."""

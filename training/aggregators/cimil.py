@@ -9,7 +9,7 @@ from typing import ClassVar
 import numpy as np
 from torch import Tensor
 
-from eigenslide.training.aggregators.bags import Array, blocks
+from eigenslide.training.aggregators.bags import Array
 from eigenslide.training.aggregators.base import Bags
 from eigenslide.training.aggregators.eigenvectors import EigenvectorAggregator, EigenvectorSettings
 
@@ -27,16 +27,10 @@ class Cimil(EigenvectorAggregator[EigenvectorSettings]):
         _, vectors, _ = self.summary.unpack(summary)
         return [self.tensor(vectors if len(vectors) else np.zeros((1, self.width)))]
 
-    def tile_scores(self, features: Array, *, class_index: int = 1) -> Array:
-        """Each eigenvector's evidence, shared between the tiles by their part in its variance."""
-        summary = self.summary.compute(features)
-        mean, vectors, spreads = self.summary.unpack(summary)
-        evidence = self.evidence(self.all_rows(summary), class_index)
-        if not len(vectors):
-            return np.repeat(evidence, len(features))
-        return np.concatenate(
-            [
-                ((features[rows] - mean) @ vectors.T / spreads) ** 2 @ evidence / len(evidence)
-                for rows in blocks(len(features), values_each=self.width)
-            ]
-        )
+    def explain(self, summary: Array, view: Array, *, class_index: int) -> tuple[Array, Array]:
+        """Each eigenvector's evidence is shared between the tiles by their part in its variance."""
+        _, _, spreads = self.summary.unpack(summary)
+        probabilities, evidence = self.explain_rows(self.all_rows(summary), class_index)
+        if not len(spreads):
+            return probabilities, np.repeat(evidence, len(view))
+        return probabilities, (view / spreads) ** 2 @ evidence / len(evidence)

@@ -10,7 +10,7 @@ from torch import Tensor
 from eigenslide.store.settings import settings
 from eigenslide.training.aggregators.arithmetic import step_dtype
 from eigenslide.training.aggregators.attention import GatedAttention
-from eigenslide.training.aggregators.bags import Array
+from eigenslide.training.aggregators.bags import Array, blocks
 from eigenslide.training.aggregators.loop import Fraction, Rate, TrainingSettings, Units
 from eigenslide.training.aggregators.neural import NeuralAggregator
 from eigenslide.training.aggregators.summaries import Components
@@ -52,6 +52,14 @@ class EigenvectorAggregator(NeuralAggregator[S]):
         return self.architecture(
             self.width, self.task.n_outputs, hidden=sizes.hidden, gate=sizes.gate, heads=sizes.heads
         )
+
+    def tile_view(self, features: Array, summary: Array) -> Array:
+        """Each tile's coordinates along the eigenvectors, (N, k)."""
+        mean, vectors, _ = map(self.tensor, self.summary.unpack(summary))
+        coordinates = np.empty((len(features), len(vectors)), np.float32)
+        for rows in blocks(len(features), values_each=self.width):
+            coordinates[rows] = (self.tensor(features[rows]).sub_(mean) @ vectors.T).cpu().numpy()
+        return coordinates
 
     def training_rows(self, summary: Array, rng: np.random.Generator) -> Tensor:
         (rows,) = self.all_rows(summary)

@@ -60,5 +60,9 @@ class Network(nn.Module, ABC):
     def evidence(self, bag: Blocks[Tensor], contrast: Tensor) -> Tensor:
         """How far each row raises `outputs @ contrast`, (rows,)."""
 
+    def explain(self, bag: Blocks[Tensor], contrast: Tensor) -> tuple[Tensor, Tensor]:
+        """The outputs and the evidence."""
+        return self.forward(bag), self.evidence(bag, contrast)
+
     def loss(self, bag: Blocks[Tensor], label: int, criterion: CrossEntropy) -> Tensor:
         return criterion(self.forward(bag), label)

@@ -73,6 +73,13 @@ class NeuralAggregator(Aggregator[S]):
             row[:] = self.task.probabilities(outputs.cpu()).numpy()
         return probabilities
 
+    @abstractmethod
+    def explain(self, summary: Array, view: Array, *, class_index: int) -> tuple[Array, Array]: ...
+
+    def tile_scores(self, features: Array, *, class_index: int = 1) -> Array:
+        summary = self.summary.compute(features)
+        return self.explain(summary, self.tile_view(features, summary), class_index=class_index)[1]
+
     def state(self) -> dict[str, Array]:
         tensors = {"centre": self.centre, "scale": self.scale}
         tensors |= self.network.state_dict(prefix="network.")
@@ -94,8 +101,9 @@ class NeuralAggregator(Aggregator[S]):
         """In place, by the training patients' mean and deviation."""
         return rows.sub_(self.centre).div_(self.scale)
 
-    def evidence(self, bag: Blocks[Tensor], class_index: int) -> Array:
-        """The network's evidence for each row of `bag`."""
+    @torch.no_grad()
+    def explain_rows(self, bag: Blocks[Tensor], class_index: int) -> tuple[Array, Array]:
+        """The class probabilities, and the network's evidence for each row of `bag`."""
         contrast = self.task.contrast(class_index).to(self.device)
-        with torch.no_grad():
-            return self.network.evidence(bag, contrast).cpu().numpy()
+        outputs, evidence = self.network.explain(bag, contrast)
+        return self.task.probabilities(outputs.cpu()).numpy(), evidence.cpu().numpy()

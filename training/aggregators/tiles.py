@@ -66,11 +66,12 @@ class TileAggregator(NeuralAggregator[S]):
     def all_rows(self, summary: Array) -> Blocks[Tensor]:
         return self._blocks(summary, self._deal(summary))
 
-    def tile_scores(self, features: Array, *, class_index: int = 1) -> Array:
-        dealt = self._deal(features)
-        scores = np.empty(len(features))
-        scores[np.concatenate(dealt)] = self.evidence(self._blocks(features, dealt), class_index)
-        return scores
+    def explain(self, summary: Array, view: Array, *, class_index: int) -> tuple[Array, Array]:
+        dealt = self._deal(summary)
+        probabilities, evidence = self.explain_rows(self._blocks(summary, dealt), class_index)
+        scores = np.empty(len(summary))
+        scores[np.concatenate(dealt)] = evidence
+        return probabilities, scores
 
     def _sample(self, tiles: Array, most: int, rng: np.random.Generator) -> Array:
         order = self.order(tiles)

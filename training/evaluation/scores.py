@@ -10,6 +10,18 @@ from eigenslide.training.evaluation.metrics import Calls, Patients, measure
 
 INTERVAL_PERCENTILES = (2.5, 97.5)
 
+TITLES = {
+    "auroc": "AUROC",
+    "auprc": "AUPRC",
+    "f1": "F1",
+    "kappa": "Kappa",
+    "accuracy": "Accuracy",
+    "balanced_accuracy": "Balanced accuracy",
+    "sensitivity": "Sensitivity",
+    "specificity": "Specificity",
+    "npv": "NPV",
+}
+
 
 class Metrics(Frozen):
     """A metric that these patients leave undefined is None."""
@@ -29,6 +41,9 @@ class Metrics(Frozen):
 
     def values(self) -> dict[str, float | None]:
         return {name: getattr(self, name) for name in METRICS}
+
+    def shown(self, metric: str) -> str:
+        return shown(getattr(self, metric), self.intervals.get(metric))
 
 
 METRICS = tuple(name for name in Metrics.model_fields if name not in ("patients", "intervals"))
@@ -108,6 +123,16 @@ def _interval(metric: str, samples: Array, labels: Array) -> tuple[float, float]
         successes = {"accuracy": len(labels), **of_two}.get(metric, counts.min())
         low = (INTERVAL_PERCENTILES[0] / 100) ** (1 / successes)
     return low, high
+
+
+def shown(
+    value: float | None, interval: tuple[float, float] | None = None, *, digits: int = 2
+) -> str:
+    """A metric for people to read, such as `0.82 (0.71–0.90)`."""
+    if value is None:
+        return "undefined"
+    spread = f" ({interval[0]:.{digits}f}–{interval[1]:.{digits}f})" if interval else ""
+    return f"{value:.{digits}f}{spread}"
 
 
 def defined(value: float) -> float | None:

@@ -78,7 +78,7 @@ def reproduce_cimil_crc(settings: CimilCrcSettings) -> Reproduction:
             given = own | cohort | values_of(settings, WorkspaceSettings)
             given["features"] = tuned.features[own["aggregator"] != "cimil"]
             given["model"] = f"{name}-{model.lower()}"
-            reports[model] = tune(**given)
+            reports[model] = tune(**given, report=False)
             results[model] = judge_folds(
                 TuneSettings(**given), reports[model].model_uri, Workspace.of(settings)
             )

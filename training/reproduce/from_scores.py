@@ -50,6 +50,7 @@ class Protocol:
             aggregator=(aggregator,),
             threshold=0.5,
             bag_size="keep",
+            report=False,
             model=f"{features}-{name}",
             **options,
             **values_of(self.where, WorkspaceSettings),

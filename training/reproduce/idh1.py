@@ -107,7 +107,7 @@ def _checked_cohort(embedding: EmbedSettings, searches: list[TuneSettings]) -> C
 def _protocol(
     searches: list[TuneSettings], images: ImageBags | None
 ) -> tuple[list[ResultTable], list[str]]:
-    report = tune(**values_of(searches[0], TuneSettings))
+    report = tune(**values_of(searches[0], TuneSettings, report=False))
     ledgers = [_fitted(search) for search in searches]
     title = f"Out of fold, over {searches[0].folds} folds of {report.cv.patients:,} patients"
     tables = [idh1_tables.beside_the_paper(ledgers, title=title)]

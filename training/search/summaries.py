@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeVar, overload
+from typing import TypeVar, overload
 
 import numpy as np
 from safetensors.numpy import load, save
@@ -68,7 +68,7 @@ class Summaries:
         """Compute what the store lacks, reading the patient's tiles once at most."""
         bags = cache(lambda: source.bags(self._tiles(source)))
         for summary in summaries:
-            self._stored(summary, source, bags)
+            self.stored(summary, source, bags)
 
     def of(self, summary: Summary, source: Source) -> Sequence[Array]:
         """One summary for each of the patient's bags."""
@@ -78,7 +78,7 @@ class Summaries:
             tiles = self._tiles(source)
             found, size = source.bags(tiles), tiles.nbytes
         else:
-            found = self._stored(summary, source, lambda: source.bags(self._tiles(source)))
+            found = self.stored(summary, source, lambda: source.bags(self._tiles(source)))
             size = sum(array.nbytes for array in found)
         # Epochs visit the patients in a cycle, in which evicting the oldest would keep nothing
         # that is wanted next. So only another summary's entries make room.
@@ -97,9 +97,10 @@ class Summaries:
         block = self._features.recipe.block(source.block)
         return narrowed_bag(self._features, source.slide_ids, lambda rows: rows[:, block]).features
 
-    def _stored(
+    def stored(
         self, summary: Summary, source: Source, bags: Callable[[], Sequence[Array]]
-    ) -> list[Any]:
+    ) -> list[Array]:
+        """The store's summaries of these bags, which it is given if it lacks them."""
         key = short_hash(type(summary).__module__, summary.key, repr(source.draws), source.block)
         packed = self._derived.get(key, source.slide_ids)
         if packed is None:

@@ -7,8 +7,10 @@ from eigenslide.pipelines.sources import Sources
 from eigenslide.store.recipe import Frozen
 from eigenslide.store.records import Failure, SlideRecord
 from eigenslide.store.settings import values_of, verb
+from eigenslide.store.upkeep.settings import ReportSettings
 from eigenslide.training.cohorts.join import Joined, join
 from eigenslide.training.cohorts.read import read_cohort
+from eigenslide.training.reports.cohort_report import store_report
 from eigenslide.training.results import TuneReport
 from eigenslide.training.settings import TuneSettings
 from eigenslide.training.study.settings import RunSettings
@@ -19,6 +21,8 @@ from eigenslide.training.tune import tune
 class StudyReport(Frozen):
     embed: EmbedReport
     tune: TuneReport
+    quality_report: str | None
+    """The cohort's HTML report."""
 
     @property
     def failures(self) -> list[Failure]:
@@ -31,10 +35,12 @@ def run(settings: RunSettings) -> StudyReport:
     study = read_study(settings.study, settings)
     check_labels(study, find_slides(study.embed.source, study.embed, tile_px=study.embed.tile_px))
     with connected():
-        return StudyReport(
-            embed=embed(**values_of(study.embed, EmbedSettings)),
-            tune=tune(**values_of(study.tune, TuneSettings)),
-        )
+        embedded = embed(**values_of(study.embed, EmbedSettings))
+        quality = None
+        if study.tune.report:
+            quality = store_report(**values_of(study.tune, ReportSettings)).report
+        tuned = tune(**values_of(study.tune, TuneSettings))
+    return StudyReport(embed=embedded, tune=tuned, quality_report=quality)
 
 
 def check_labels(study: Study, sources: Sources) -> Joined:

@@ -1,0 +1,9 @@
+# One study, on the cluster of cluster.yaml. Submitted again, it resumes.
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: eigenslide-study
+spec:
+  entrypoint: eigenslide run study/study.yaml --store s3://lab/store
+  clusterSelector:
+    ray.io/cluster: eigenslide

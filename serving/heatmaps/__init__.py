@@ -1,0 +1,1 @@
+"""Where on a slide a model finds its evidence."""

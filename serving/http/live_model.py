@@ -1,0 +1,58 @@
+"""The model that an alias names now."""
+
+import logging
+import threading
+
+import numpy as np
+
+from eigenslide.serving.http.metrics import Metrics
+from eigenslide.serving.settings import AppSettings
+from eigenslide.store.workspace import Workspace
+from eigenslide.training.predictor import Predictor
+from eigenslide.training.registry import (
+    existing_registry,
+    find_version,
+    is_registered,
+    load_model,
+)
+
+log = logging.getLogger(__name__)
+
+
+class LiveModel:
+    """A request reads `predictor` once, so a swap changes nothing under it."""
+
+    def __init__(self, settings: AppSettings, metrics: Metrics) -> None:
+        self._settings, self._metrics = settings, metrics
+        self._workspace = Workspace.of(settings)
+        self._stopping = threading.Event()
+        self.predictor = self._load(settings.model)
+
+    def start(self) -> None:
+        if is_registered(self._settings.model):
+            threading.Thread(target=self._follow, daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def _follow(self) -> None:
+        complaint = ""
+        while not self._stopping.wait(self._settings.poll_s):
+            try:
+                with existing_registry(self._workspace) as client:
+                    found = find_version(client, self._settings.model)
+                if int(found.version) != self.predictor.model.version:
+                    self.predictor = self._load(f"models:/{found.name}/{found.version}")
+                    log.info("now serving %s version %s", found.name, found.version)
+                complaint = ""
+            except Exception as error:  # whatever is wrong, the model in hand still works
+                self._metrics.alias_errors.inc()
+                if complaint != (complaint := str(error)):
+                    log.warning("can't follow %s: %s", self._settings.model, complaint)
+
+    def _load(self, location: str) -> Predictor:
+        model = load_model(location, self._workspace)
+        # It must have answered once before any request depends on it.
+        model.explain(np.zeros((1, model.recipe.width), np.float32))
+        self._metrics.model.info({"model": model.name, "version": str(model.version or "")})
+        return Predictor(model, least_tiles=self._settings.least_tiles)

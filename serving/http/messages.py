@@ -1,0 +1,106 @@
+"""The bodies of requests and answers, from which the OpenAPI document derives."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from eigenslide.serving.jobs.steps import MOST_SLIDES
+from eigenslide.serving.settings import TileCount
+from eigenslide.store.recipe import Frozen, Recipe
+from eigenslide.store.settings import Mpp
+
+Text = Annotated[str, Field(min_length=1, max_length=1024)]
+Coordinate = Annotated[int, Field(ge=-(2**31), lt=2**31)]
+HeatmapFormat = Literal["png", "geojson"]
+
+_FEATURES = Field(description="The feature set, if not the server's own.")
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, str_max_length=1024
+    )
+
+
+class ScoreOptions(Message):
+    clinical_value: str | None = None
+    """The patient's value for the model's prior, such as the tumour's side."""
+    top_tiles: TileCount = 5
+    """How many of the highest-scoring tiles to list."""
+
+
+class StoredRequest(ScoreOptions):
+    patient_id: Text
+    features: Annotated[Text | None, _FEATURES] = None
+
+
+class VectorOptions(ScoreOptions):
+    recipe: Text | None = None
+    """The fingerprint of the recipe that made the vectors. If it isn't the model's, they fail."""
+
+
+class VectorsRequest(VectorOptions):
+    vectors: list[list[float]]
+    """A row for each of one patient's tiles."""
+    coords: list[tuple[Coordinate, Coordinate]] | None = None
+    """Each tile's x and y."""
+
+
+class SlideOptions(ScoreOptions):
+    slide_mpp: Mpp | None = None
+    """Pixel size in µm of slides whose own is missing or absurd."""
+
+
+class SlidesRequest(SlideOptions):
+    slides: Annotated[list[Text], Field(min_length=1, max_length=MOST_SLIDES)]
+    """One patient's slides or folders of tiles, under the server's roots."""
+    regions: Text | None = None
+    """A folder of GeoJSON files under the roots, for a model that learned from regions."""
+
+
+class UploadRequest(SlideOptions):
+    slides: list[Annotated[str, Field(json_schema_extra={"format": "binary"})]]
+    """One patient's slides or tiles, and GeoJSON regions that are named after them."""
+
+
+class HeatmapRequest(Message):
+    slide_id: Text
+    features: Annotated[Text | None, _FEATURES] = None
+    format: HeatmapFormat = "png"
+    class_name: str | None = None
+    """The class whose evidence to show, if not the positive or the most probable one."""
+
+
+class ModelFacts(Frozen):
+    model: str
+    version: int | None
+    target: str
+    classes: tuple[str, ...]
+    aggregator: str
+    threshold: float | None
+    prior_column: str | None
+    least_tiles: int
+    recipe_fingerprint: str
+    recipe: Annotated[dict[str, Any], Field(description="How the vectors must have been made.")]
+
+
+class Problem(Frozen):
+    detail: str
+
+
+class Health(Frozen):
+    status: Literal["ok"] = "ok"
+
+
+def public_recipe(recipe: Recipe) -> dict[str, Any]:
+    """Without the server's paths, and without the training patients' fingerprints."""
+    return recipe.model_dump(exclude={"encoding": {"source", "folds"}, "probe": True})
+
+
+def problems_in(errors: Any) -> str:
+    """Pydantic's errors in one line. The input is left out, since it may be huge or NaN."""
+    return "; ".join(
+        f"{'.'.join(str(part) for part in error['loc'] if part != 'body') or 'the body'}: "
+        f"{error['msg']}"
+        for error in errors[:5]
+    )

@@ -1,0 +1,115 @@
+"""What a slide job is, and the files that keep it.
+
+pending/ID.json     an unfinished job, with its order and the server that holds it
+finished/ID.json    its result
+uploads/ID/         its slides, until it finishes
+heatmaps/ID/        its pictures
+servers/NAME        when a server that holds jobs was last alive
+"""
+
+import time
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from eigenslide.store.locations import (
+    absolute,
+    list_files,
+    read_file,
+    remove_file,
+    remove_folder,
+    write_file,
+)
+from eigenslide.store.recipe import Frozen
+from eigenslide.training.predictor import Answer
+
+_ABANDONED_UPLOAD_S = 86_400
+
+
+class Order(Frozen):
+    slides: tuple[str, ...]
+    """URIs under the roots. Empty if the slides were uploaded."""
+    regions: str | None
+    slide_mpp: float | None
+    clinical_value: str | None
+    top_tiles: int
+
+
+class Job(Frozen):
+    """One patient's slides, on their way to an answer."""
+
+    id: str
+    state: Literal["queued", "running", "done", "failed"] = "queued"
+    created: datetime
+    tiles_done: int = 0
+    tiles_total: Annotated[int | None, Field(description="Null until tissue is found.")] = None
+    answer: Answer | None = None
+    heatmaps: Annotated[
+        list[str], Field(description="The slides that have one, numbered from 0 in this order.")
+    ] = []
+    error: str | None = None
+
+
+class Pending(Frozen):
+    job: Job
+    order: Order
+    server: str
+    attempts: int = 0
+
+
+class JobFiles:
+    def __init__(self, uri: str) -> None:
+        self._uri = absolute(uri)
+
+    def uploads(self, job_id: str) -> str:
+        return f"{self._uri}/uploads/{job_id}"
+
+    def heatmap(self, job_id: str, number: int, suffix: str) -> str:
+        return f"{self._uri}/heatmaps/{job_id}/{number}.{suffix}"
+
+    def job(self, job_id: str) -> Job | None:
+        # A job's result is written before it stops being pending, so this order can't miss it.
+        pending = self.pending(job_id)
+        if content := read_file(f"{self._uri}/finished/{job_id}.json"):
+            return Job.model_validate_json(content)
+        return pending.job if pending else None
+
+    def pending(self, job_id: str) -> Pending | None:
+        content = read_file(f"{self._uri}/pending/{job_id}.json")
+        return Pending.model_validate_json(content) if content else None
+
+    def pending_ids(self) -> set[str]:
+        files = list_files(f"{self._uri}/pending")
+        return {file.base_name.removesuffix(".json") for file in files if file.extension == "json"}
+
+    def save(self, pending: Pending) -> None:
+        write_file(f"{self._uri}/pending/{pending.job.id}.json", pending.model_dump_json().encode())
+
+    def finish(self, job: Job) -> None:
+        write_file(f"{self._uri}/finished/{job.id}.json", job.model_dump_json().encode())
+        remove_file(f"{self._uri}/pending/{job.id}.json")
+        remove_folder(self.uploads(job.id))
+
+    def forget(self, job_id: str) -> None:
+        for folder in ("pending", "finished"):
+            remove_file(f"{self._uri}/{folder}/{job_id}.json")
+        for folder in ("uploads", "heatmaps"):
+            remove_folder(f"{self._uri}/{folder}/{job_id}")
+
+    def drop_abandoned_uploads(self) -> None:
+        """Those of servers that were killed before they had queued the job."""
+        pending = self.pending_ids()
+        for file in list_files(f"{self._uri}/uploads"):
+            job_id = file.path.split("/")[-3]
+            if job_id not in pending and time.time() - file.mtime.timestamp() > _ABANDONED_UPLOAD_S:
+                remove_folder(self.uploads(job_id))
+
+    def beat(self, server: str) -> None:
+        write_file(f"{self._uri}/servers/{server}", str(time.time()).encode())
+
+    def silent_for_s(self, server: str) -> float:
+        return time.time() - float(read_file(f"{self._uri}/servers/{server}") or 0)
+
+    def sign_off(self, server: str) -> None:
+        remove_file(f"{self._uri}/servers/{server}")

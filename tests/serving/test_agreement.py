@@ -1,0 +1,65 @@
+"""One patient has one score, wherever it is asked for."""
+
+import shutil
+
+import pytest
+from command_line import run_json
+from fastapi.testclient import TestClient
+from http_servers import finished, local_client, mlflow_serving
+
+import eigenslide
+from eigenslide.store import FeatureStore
+
+
+@pytest.mark.parametrize("family", ["mean", "anchored", "abmil", "mag", "idh1"])
+def test_the_store_the_slide_http_and_mlflow_agree(lab, family, tmp_path):
+    model, where = f"models:/{family}@champion", {"workspace": lab.root}
+    features = eigenslide.models_list(family, **where).versions[0].lineage["features"]
+    stored = eigenslide.predict(model, features=features, **where).predictions
+    assert len({each.probability for each in stored}) > 1
+    vectors = FeatureStore(lab.root / "store").open(features).bag("s03").features.tolist()
+
+    scores = [eigenslide.predict(model, lab.slides / "s03.svs", **where).predictions[0].probability]
+    with local_client(model, slide_root=lab.slides, **where) as client:
+        job = finished(client, client.post("/v1/jobs", json={"slides": ["s03.svs"]}))
+        answers = [
+            job["answer"],
+            client.post("/v1/score/patient", json={"patient_id": "s03"}).json(),
+            client.post("/v1/score/vectors", json={"vectors": vectors}).json(),
+        ]
+    scores += [answer["probability"] for answer in answers]
+
+    eigenslide.models_export(model, tmp_path / "model", **where)
+    rows = {
+        "dataframe_records": [{"patient_id": "s03", "vector": [*map(float, v)]} for v in vectors]
+    }
+    with (mlflow_serving if family == "anchored" else mlflows_app)(tmp_path / "model") as client:
+        scores.append(
+            client.post("/invocations", json=rows).json()["predictions"][0]["probability"]
+        )
+        rows["dataframe_records"][1:] = []
+        assert (
+            client.post("/invocations", json=rows).json()["predictions"][0]["probability"] is None
+        )
+    assert scores == pytest.approx([stored[3].probability] * 5, abs=1e-3)
+
+
+def mlflows_app(folder):
+    """What `mlflow models serve` runs, without the seconds that its process takes to start."""
+    from mlflow.pyfunc import load_model, scoring_server
+
+    return TestClient(scoring_server.init(load_model(str(folder))))
+
+
+def test_an_export_with_its_encoder_scores_a_slide_with_nothing_else(lab, tiny_encoder, tmp_path):
+    model, where = "models:/mean@champion", {"workspace": lab.root}
+    expected = eigenslide.predict(model, features="vectors", **where).predictions[3].probability
+    eigenslide.models_export(model, tmp_path / "model", with_encoder=True, **where)
+    hidden = shutil.move(tiny_encoder, tmp_path / "hidden")
+    try:
+        bare = {"EIGENSLIDE_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "1"}
+        result = run_json("predict", "model", lab.slides / "s03.svs", cwd=tmp_path, env=bare)
+    finally:
+        shutil.move(hidden, tiny_encoder)
+    assert result["predictions"][0]["probability"] == pytest.approx(expected, abs=1e-3)
+    assert result["version"] == 1

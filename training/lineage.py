@@ -1,0 +1,64 @@
+"""What a model remembers of the data and the code that it came from."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from importlib.metadata import version
+from importlib.resources import files
+from pathlib import Path
+
+import numpy as np
+
+from eigenslide.store.identifiers import loose_id
+from eigenslide.training import familiarity
+from eigenslide.training.aggregators.bags import mean_tile
+from eigenslide.training.model import Lineage, fingerprint
+from eigenslide.training.sample import Sample
+from eigenslide.training.search.fits import Job
+from eigenslide.training.tile_samples import read_thinned
+
+_PACKAGES = ("store", "pipelines", "training")
+
+
+def lineage_of(seen: Sample, job: Job) -> Lineage:
+    cohort, features = seen.cohort, job.features
+    ids = cohort.patient_ids
+    patients = {fingerprint(loose_id(patient)) for patient in ids}
+    slides = {fingerprint(content) for patient in ids for content in seen.contents(patient)}
+    if learned := features.recipe.folds:
+        patients, slides = patients.union(learned.patients), slides.union(learned.slides)
+    return Lineage(
+        features=features.name,
+        store_tag=str(features.tag),
+        patients=tuple(sorted(patients)),
+        slides=tuple(sorted(slides)),
+        labels_sha256=_hash_by_patient(ids, (cohort.classes[label] for label in cohort.labels)),
+        folds_sha256=_hash_by_patient(ids, job.folds.tolist()),
+        code_version=code_version(),
+    )
+
+
+def code_version() -> str:
+    """The release, and a hash of its source that tells an edited copy from the original."""
+    digest = hashlib.sha256()
+    for package in _PACKAGES:
+        for file in sorted(Path(str(files(f"eigenslide.{package}"))).rglob("*.py")):
+            digest.update(file.read_bytes())
+    return f"{version('eigenslide')}+{digest.hexdigest()[:12]}"
+
+
+def reference_of(seen: Sample, job: Job) -> familiarity.Reference | None:
+    """None for tile probabilities, which say nothing of a slide's look, and for too few slides."""
+    recipe = job.features.recipe
+    # A fine-tuned network's vectors of the patients that it trained on are not like new ones.
+    fair = seen.take(job.folds == 0) if recipe.folds else seen
+    slides = [record for patient in fair.cohort.patient_ids for record in fair.slides[patient]]
+    if recipe.holds == "probabilities" or len(slides) < familiarity.FEWEST_SLIDES:
+        return None
+    chosen = np.random.default_rng(job.seed).permutation(len(slides))[: familiarity.MOST_SLIDES]
+    samples = read_thinned(job.features, [slides[index] for index in chosen])
+    return familiarity.Reference.fit(np.stack([mean_tile(sample) for sample in samples]))
+
+
+def _hash_by_patient(ids: Iterable[str], values: Iterable[object]) -> str:
+    return hashlib.sha256(json.dumps(sorted(zip(ids, values, strict=True))).encode()).hexdigest()

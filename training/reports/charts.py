@@ -1,0 +1,60 @@
+"""Charts of one size and style, drawn without touching Matplotlib's global state."""
+
+import io
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
+
+from eigenslide.training.aggregators.bags import Array
+from eigenslide.training.reports.page import Picture, data_uri
+
+# Okabe and Ito's, which colour-blind readers can tell apart.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+MUTED = "#8a8f98"
+
+_LONGEST_LABEL = 32
+_STYLE: Any = {
+    "axes.prop_cycle": cycler(color=COLOURS),
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "font.size": 9,
+    "legend.frameon": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "",
+    # A class may be named with dollar signs.
+    "text.parse_math": False,
+    "text.usetex": False,
+}
+
+
+def chart(draw: Callable[[Axes], object], caption: str, *, x: str = "", y: str = "") -> Picture:
+    content = io.BytesIO()
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        # The browser draws the text, with its own fonts.
+        warnings.filterwarnings("ignore", "Glyph")
+        figure = Figure(figsize=(3.8, 3.2))
+        axes = figure.add_axes((0.16, 0.15, 0.81, 0.82), xlabel=x, ylabel=y)
+        draw(axes)
+        if named := [a for a in axes.get_children() if a.get_gid()]:
+            labels = [_printable(str(artist.get_gid())) for artist in named]
+            axes.legend(named, labels, fontsize=8)
+            for artist in named:
+                artist.set_gid("")
+        figure.savefig(content, format="svg", metadata={"Date": None, "Creator": None})
+    return Picture(data_uri(content.getvalue(), "image/svg+xml"), caption)
+
+
+def lines(series: Mapping[str, tuple[Array, Array]], axes: Axes, **style: Any) -> None:
+    """The name goes in `gid`, since Matplotlib hides a label that starts with an underscore."""
+    for name, (xs, ys) in series.items():
+        axes.plot(xs, ys, gid=name, **style)
+
+
+def _printable(label: str) -> str:
+    text = "".join(character if character.isprintable() else " " for character in label)
+    return text if len(text) <= _LONGEST_LABEL else f"{text[: _LONGEST_LABEL - 1]}…"

@@ -1,0 +1,1 @@
+"""Listing, promoting and exporting the versions in the registry."""
