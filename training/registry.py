@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 
 CHAMPION, CHALLENGER = "champion", "challenger"
-ENCODER_FILE = "encoder.weights"
+ENCODER_FOLDER = "encoder"
 
 _NAME = r"\w[\w.+ -]{0,127}"
 _URI = re.compile(rf"models:/(?P<name>{_NAME})(@(?P<alias>[\w-]+)|/(?P<version>\d{{1,9}}|latest))")
@@ -170,8 +170,8 @@ def load_folder(folder: Path) -> TrainedModel:
             model = TrainedModel.load(candidate)
             if (folder / _ORIGIN_FILE).is_file():
                 model.version = _origin(folder / _ORIGIN_FILE)
-            if (folder / ENCODER_FILE).is_file():
-                model.encoder_weights = str((folder / ENCODER_FILE).absolute())
+            if (folder / ENCODER_FOLDER).is_dir():
+                model.encoder_weights = str((folder / ENCODER_FOLDER).absolute())
             return model
     raise InputError(
         f"{str(folder)!r} holds no eigenslide model; give its folder, or models:/NAME@champion"

@@ -80,6 +80,13 @@ def weights_of(encoding: Encoding) -> Path:
     return fetch_matching(encoding, source)
 
 
+def copy_weights(encoding: Encoding, folder: Path) -> None:
+    """Write a folder that `locate` takes. A file's name says which of two formats it has."""
+    folder.mkdir()
+    name = USUAL_NAMES[0] if encoding.source.endswith(".safetensors") else USUAL_NAMES[1]
+    shutil.copyfile(weights_of(encoding), folder / name)
+
+
 def fetch_matching(encoding: Encoding, source: str) -> Path:
     """Fetch weights, and refuse any but those that `encoding` names."""
     copy = fetch(source)

@@ -18,7 +18,9 @@ TOP_TILE_PX = 224
 
 _OPACITY = 0.5
 _TILES_IN_A_ROW, _GAP_PX = 4, 4
-_PALETTE = cv2.applyColorMap(np.arange(256, dtype=np.uint8), cv2.COLORMAP_TURBO)[:, 0, ::-1]
+_PALETTE = cv2.applyColorMap(np.arange(256, dtype=np.uint8)[:, None], cv2.COLORMAP_TURBO)[
+    :, 0, ::-1
+]
 
 
 def overlay_png(slide: ScoredSlide) -> bytes:

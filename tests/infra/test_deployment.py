@@ -77,9 +77,9 @@ def stack(tmp_path_factory, tiny_encoder):
         assert start("bucket").wait() == 0
         start("mlflow")
         start("ray-head")
-        machine.wait_for("http://127.0.0.1:8265/api/healthz")
         start("ray-worker", RAY_OVERRIDE_RESOURCES='{"CPU": 2}')
         machine.wait_for("http://mlflow:5000/health")
+        wait_until(lambda: (home / "log").read_text().count("Ray runtime started") == 2)
         client = services["ray-head"]["environment"]
         submit = "ray job submit --address http://127.0.0.1:8265 --"
         assert "Registered" in machine.run(f"{submit} {kuberay('job')['entrypoint']}", client)

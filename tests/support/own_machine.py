@@ -23,7 +23,11 @@ class Machine:
             home,
             ["nsenter", "--target", str(pid), "--net", "--mount", "--pid"],
         )
-        own = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+        own = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("AWS_", "RAY_"))
+        }
         self._env = own | WITH_SCRIPTS | {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0"}
 
     def start(self, command, env=None):

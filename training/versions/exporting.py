@@ -1,11 +1,10 @@
 """The verb `models export`."""
 
-import shutil
 import tempfile
 from pathlib import Path
 
 from eigenslide.pipelines.encoders.pixels import PIXELS
-from eigenslide.pipelines.encoders.weights import weights_of
+from eigenslide.pipelines.encoders.weights import copy_weights
 from eigenslide.store.errors import InputError
 from eigenslide.store.feature_store import FeatureStore
 from eigenslide.store.locations import is_remote
@@ -14,7 +13,7 @@ from eigenslide.store.settings import verb
 from eigenslide.store.workspace import Workspace
 from eigenslide.training.model_encoder import encoder_of
 from eigenslide.training.registry import (
-    ENCODER_FILE,
+    ENCODER_FOLDER,
     download,
     existing_registry,
     find_version,
@@ -50,7 +49,7 @@ def models_export(settings: ExportSettings) -> Exported:
             if settings.with_encoder:
                 spec = encoder_of(model, FeatureStore.of(settings).uri, weights=settings.weights)
                 if spec.encoding.library != PIXELS:
-                    shutil.copyfile(weights_of(spec.encoding), folder / ENCODER_FILE)
+                    copy_weights(spec.encoding, folder / ENCODER_FOLDER)
             folder.replace(out)
     return Exported(
         model=found.name,
