@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
-SAMPLE_EVERY_S = 2
+# Reading the sizes of a dozen processes takes a tenth of a second from what is being timed.
+SAMPLE_EVERY_S = 8
 
 
 class Measured(NamedTuple):

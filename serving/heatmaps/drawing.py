@@ -18,9 +18,9 @@ TOP_TILE_PX = 224
 
 _OPACITY = 0.5
 _TILES_IN_A_ROW, _GAP_PX = 4, 4
-_PALETTE = cv2.applyColorMap(np.arange(256, dtype=np.uint8)[:, None], cv2.COLORMAP_TURBO)[
-    :, 0, ::-1
-]
+# The map's two ends are both dark, and over tissue they would look alike.
+_SHADES = np.linspace(24, 232, 256).astype(np.uint8)
+_PALETTE = cv2.applyColorMap(_SHADES[:, None], cv2.COLORMAP_TURBO)[:, 0, ::-1]
 
 
 def overlay_png(slide: ScoredSlide) -> bytes:

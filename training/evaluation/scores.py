@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 
 import numpy as np
+from scipy.special import betaincinv
 
 from eigenslide.store.recipe import Frozen
 from eigenslide.training.aggregators.bags import Array
 from eigenslide.training.evaluation.metrics import Calls, Patients, measure
 
 INTERVAL_PERCENTILES = (2.5, 97.5)
+_FEW_PATIENTS = 10
 
 TITLES = {
     "auroc": "AUROC",
@@ -112,16 +114,22 @@ def reported(
 
 
 def _interval(metric: str, samples: Array, labels: Array) -> tuple[float, float]:
-    """Resampling patients who were all called rightly gives 1 to 1, however few they are.
+    """The percentile interval, widened to the exact one (Clopper and Pearson 1934) where it fails.
 
-    The lower end is then the exact one (Clopper and Pearson 1934) for that many successes.
+    It fails for patients who were all called rightly, who resample to 1 however few they are, and
+    for the sensitivity or specificity of a handful.
     """
-    low, high = np.nanpercentile(samples, INTERVAL_PERCENTILES)
-    if np.isclose(low, 1):
-        counts = np.unique(labels, return_counts=True)[1]
-        of_two = {"specificity": counts[0], "sensitivity": counts[-1]} if len(counts) == 2 else {}
-        successes = {"accuracy": len(labels), **of_two}.get(metric, counts.min())
-        low = (INTERVAL_PERCENTILES[0] / 100) ** (1 / successes)
+    low, middle, high = np.nanpercentile(
+        samples, (INTERVAL_PERCENTILES[0], 50, INTERVAL_PERCENTILES[1])
+    )
+    counts = np.unique(labels, return_counts=True)[1]
+    of_a_class = {"specificity": counts[0], "sensitivity": counts[-1]} if len(counts) <= 2 else {}
+    patients = {"accuracy": len(labels), **of_a_class}.get(metric, counts.min())
+    if np.isclose(low, 1) or (metric in of_a_class and (patients < _FEW_PATIENTS or low == high)):
+        right, tail = min(middle, 1) * patients, INTERVAL_PERCENTILES[0] / 100
+        wrong = patients - right
+        low = min(low, betaincinv(right, wrong + 1, tail) if right else 0)
+        high = max(high, betaincinv(right + 1, wrong, 1 - tail) if wrong else 1)
     return low, high
 
 

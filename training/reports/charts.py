@@ -23,7 +23,7 @@ _STYLE: Any = {
     "axes.spines.right": False,
     "axes.spines.top": False,
     "font.size": 9,
-    "legend.frameon": False,
+    "legend.edgecolor": "#dde1e6",
     "svg.fonttype": "none",
     "svg.hashsalt": "",
     # A class may be named with dollar signs.

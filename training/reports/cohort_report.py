@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import simplejpeg
+from matplotlib.axes import Axes
 
 from eigenslide.pipelines.slides.resampling import shrink
 from eigenslide.store.feature_set import FeatureSet
@@ -78,8 +79,13 @@ def _histograms(slides: Sequence[SlideRecord]) -> list[Picture]:
 
     def histogram(title: str, values: Sequence[float]) -> Picture:
         span = 0.95 * min(values), 1.05 * max(values)
-        caption = f"{title}: from {min(values):,.5g} to {max(values):,.5g}."
-        return chart(lambda axes: axes.hist(values, 30, range=span), caption, x=title, y="Slides")
+
+        def draw(axes: Axes) -> None:
+            axes.hist(values, 30, range=span)
+            axes.locator_params("y", integer=True)
+
+        least, most = (f"{round(each(values), 3):,g}" for each in (min, max))
+        return chart(draw, f"{title}: from {least} to {most}.", x=title, y="Slides")
 
     return [histogram(title, values) for title, values in columns.items() if values]
 

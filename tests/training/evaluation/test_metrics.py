@@ -77,3 +77,12 @@ def test_a_few_patients_called_rightly_do_not_give_certainty():
     for metric, successes in {"sensitivity": 3, "specificity": 20, "auroc": 3}.items():
         exact = binomtest(successes, successes).proportion_ci()
         assert found.intervals[metric] == pytest.approx(tuple(exact))
+
+
+@pytest.mark.parametrize("positives", [[0.1], [0.9], [0.1, 0.1], [0.1] * 12])
+def test_a_few_patients_who_agree_give_a_wide_interval(positives):
+    labels = np.array([1] * len(positives) + [0] * 30)
+    calls = calls_of([*positives, *[0.2] * 30])
+    metrics = with_intervals(calls, patients_of(labels), bootstraps=100, seed=0)
+    exact = binomtest(sum(p > 0.5 for p in positives), len(positives)).proportion_ci()
+    assert metrics.intervals["sensitivity"] == pytest.approx(tuple(exact))
