@@ -9,6 +9,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 # Without this file, Ray's head asks the cloud's metadata address who hosts it.
 RUN useradd --create-home --uid 1000 eigenslide \
+    && install --directory --owner eigenslide /home/eigenslide/eigenslide-workspace \
     && echo '{}' > /home/eigenslide/ray_bootstrap_config.yaml
 ENV PIP_NO_CACHE_DIR=1 RAY_USAGE_STATS_ENABLED=0 MLFLOW_DISABLE_TELEMETRY=true
 WORKDIR /home/eigenslide

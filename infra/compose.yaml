@@ -19,7 +19,7 @@ x-client: &client
 
 x-image: &image
   image: eigenslide:0.1.0-cpu
-  build: {context: .., dockerfile: infra/Dockerfile, target: cpu}
+  pull_policy: never
   init: true
 
 x-node: &node
@@ -27,6 +27,7 @@ x-node: &node
   shm_size: 2gb
   volumes:
     - ${STUDY_FOLDER:?}:/home/eigenslide/study:ro
+    - workspace:/home/eigenslide/eigenslide-workspace
 
 services:
   postgres:
@@ -48,6 +49,8 @@ services:
 
   bucket:
     <<: *image
+    # One service builds the image for all, since builds of one tag collide.
+    build: {context: .., dockerfile: infra/Dockerfile, target: cpu}
     command:
       - python
       - -c
@@ -111,3 +114,4 @@ services:
 volumes:
   postgres:
   s3:
+  workspace:

@@ -7,11 +7,14 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
 # Unlike the standard library's pool, loky doesn't run the caller's script again in each worker.
-from joblib.externals.loky import ProcessPoolExecutor, cpu_count
+from joblib.externals.loky import ProcessPoolExecutor, cpu_count, process_executor
 
+from eigenslide.store.errors import SlideError
+
+P = ParamSpec("P")
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -40,14 +43,41 @@ def map_isolated(
 
 @contextmanager
 def _pool(processes: int) -> Iterator[ProcessPoolExecutor]:
-    pool = isolated_pool(processes)
+    pool = _new_pool(processes)
     try:
         yield pool
     finally:
         pool.shutdown(kill_workers=True)
 
 
-def isolated_pool(processes: int, *, niceness: int = 0) -> ProcessPoolExecutor:
+class IsolatedProcess:
+    """Runs one call at a time, and is replaced when a call kills it or hangs."""
+
+    def __init__(self, *, patience_s: float, niceness: int = 0) -> None:
+        self._patience_s, self._niceness = patience_s, niceness
+        self._pool = _new_pool(1, niceness=niceness)
+        self._closed, self._turn, self._replacing = False, threading.Lock(), threading.Lock()
+
+    def run(self, work: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        with self._turn:
+            try:
+                result: R = self._pool.submit(work, *args, **kwargs).result(self._patience_s)
+            except (BrokenExecutor, TimeoutError):
+                with self._replacing:
+                    if not self._closed:
+                        self._pool.shutdown(kill_workers=True)
+                        self._pool = _new_pool(1, niceness=self._niceness)
+                raise SlideError("the process that read the slide crashed or hung") from None
+        return result
+
+    def close(self) -> None:
+        """A `run` in another thread ends with an error."""
+        with self._replacing:
+            self._closed = True
+            self._pool.shutdown(kill_workers=True)
+
+
+def _new_pool(processes: int, *, niceness: int = 0) -> ProcessPoolExecutor:
     """Processes that ignore Ctrl-C, and that end with this one however it ends."""
     return ProcessPoolExecutor(
         processes,
@@ -65,4 +95,6 @@ def _start(parent: int, niceness: int) -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.nice(niceness)
+    # loky would take a loaded encoder for a leak, and restart the process.
+    process_executor._USE_PSUTIL = False
     threading.Thread(target=watch, daemon=True).start()

@@ -3,15 +3,16 @@
 import os
 import re
 from typing import Self
+from uuid import uuid4
 
 from pyarrow.fs import FileSelector
 
 from eigenslide.store.commits import require_atomic_commits
 from eigenslide.store.errors import InputError, NotFoundError, some_of
 from eigenslide.store.feature_set import FeatureSet
-from eigenslide.store.lance_tables import create_table
-from eigenslide.store.layout import schema_of
-from eigenslide.store.locations import absolute, filesystem
+from eigenslide.store.lance_tables import create_table, open_table
+from eigenslide.store.layout import SIDE_FOLDER, schema_of
+from eigenslide.store.locations import absolute, filesystem, read_file, write_file
 from eigenslide.store.recipe import Recipe
 from eigenslide.store.settings import WorkspaceSettings
 from eigenslide.store.workspace import Workspace
@@ -54,14 +55,27 @@ class FeatureStore:
         """The feature set of this name, made if it is new. One with another recipe is refused."""
         check_name(name)
         require_atomic_commits(self.uri)
-        create_table(f"{self.uri}/{name}.lance", schema_of(recipe))
+        if open_table(uri := f"{self.uri}/{name}.lance") is None:
+            create_table(uri, schema_of(recipe))
+            write_file(self._identity_uri(name), uuid4().hex.encode())
         features = FeatureSet(self.uri, name)
         check_recipe(features, recipe)
         return features
 
+    def identity(self, name: str) -> bytes | None:
+        """Changes when a set is deleted or made again, which an open `FeatureSet` can't notice."""
+        return read_file(self._identity_uri(name)) if _is_name(name) else None
+
+    def _identity_uri(self, name: str) -> str:
+        return f"{self.uri}/{SIDE_FOLDER}/sets/{name}/identity"
+
+
+def _is_name(name: str) -> bool:
+    return bool(_NAME.fullmatch(name)) and ".." not in name
+
 
 def check_name(name: str) -> None:
-    if not _NAME.fullmatch(name) or ".." in name:
+    if not _is_name(name):
         raise InputError(
             f"{name!r} can't name a feature set; use up to 128 letters, digits, '-', '_' and '.'"
         )

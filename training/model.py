@@ -99,6 +99,7 @@ class TrainedModel:
         self.name = spec.name
         self.version: int | None = None
         """Its version in the registry. None if its folder doesn't say."""
+        self.run_id: str | None = None
         self._members = [
             spec.configuration.build(spec.recipe.fold_width, len(spec.classes)) for _ in weights
         ]

@@ -2,6 +2,7 @@
 
 import tempfile
 import warnings
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from mlflow.pyfunc.model import PythonModel, PythonModelContext
 from mlflow.types.schema import AnyType, Array, ColSpec, DataType, Schema
 
 from eigenslide.store.errors import InputError
+from eigenslide.store.identifiers import patient_id_of
 from eigenslide.training.model import SPEC_FILE, WEIGHTS_FILE, TrainedModel
 from eigenslide.training.predictor import Predictor, loose_bag
 
@@ -46,7 +48,8 @@ class PatientScorer(PythonModel):
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
         rows = []
-        for patient_id, tiles in model_input.groupby("patient_id", sort=False, dropna=False):
+        patients = model_input["patient_id"].map(cache(patient_id_of), na_action="ignore")
+        for patient_id, tiles in model_input.groupby(patients, sort=False, dropna=False):
             if len({len(vector) for vector in tiles["vector"]}) > 1:
                 raise InputError(f"the vectors of patient {patient_id!r} differ in length")
             bag = loose_bag(np.stack(list(tiles["vector"])))

@@ -81,7 +81,7 @@ def load_model(location: str, workspace: Workspace) -> TrainedModel:
     with existing_registry(workspace) as client, tempfile.TemporaryDirectory() as scratch:
         found = find_version(client, location)
         model = load_folder(download(client, found, Path(scratch)))
-    model.name, model.version = found.name, int(found.version)
+    model.name, model.version, model.run_id = found.name, int(found.version), found.run_id
     return model
 
 

@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from eigenslide.store.errors import InputError, some_of
-from eigenslide.store.identifiers import content_of
+from eigenslide.store.identifiers import content_of, patient_id_of
 from eigenslide.store.records import SlideRecord
 from eigenslide.training.aggregators.bags import Array
 from eigenslide.training.cohorts.cohort import Cohort
@@ -106,4 +106,12 @@ def sample_of(cohort: Cohort, records: Sequence[SlideRecord], notes: Notes) -> S
     }
     by_id = {record.slide_id: record for record in records}
     slides = {patient: [by_id[s] for s in ids] for patient, ids in joined.slides.items()}
+    if split := [
+        p for p, own in slides.items() if len({patient_id_of(r.patient_id) for r in own}) > 1
+    ]:
+        notes.add(
+            f"only the tables say which slides belong to {some_of(split)}, so `predict` and "
+            "`serve` would score each alone; tell the store too, by running `import` again with "
+            "--slide-table, or `embed` with a manifest"
+        )
     return Sample(replace(joined.cohort, excluded=excluded), slides, joined.copies)

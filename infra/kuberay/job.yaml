@@ -1,4 +1,4 @@
-# One study, on the cluster of cluster.yaml. Submitted again, it resumes.
+# One study, on the cluster of cluster.yaml. Deleted and applied again, it resumes.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:

@@ -2,12 +2,14 @@
 
 import logging
 import threading
+from collections.abc import Callable
 
 import numpy as np
 
 from eigenslide.serving.http.metrics import Metrics
 from eigenslide.serving.settings import AppSettings
 from eigenslide.store.workspace import Workspace
+from eigenslide.training.model import TrainedModel
 from eigenslide.training.predictor import Predictor
 from eigenslide.training.registry import (
     existing_registry,
@@ -22,8 +24,11 @@ log = logging.getLogger(__name__)
 class LiveModel:
     """A request reads `predictor` once, so a swap changes nothing under it."""
 
-    def __init__(self, settings: AppSettings, metrics: Metrics) -> None:
-        self._settings, self._metrics = settings, metrics
+    def __init__(
+        self, settings: AppSettings, metrics: Metrics, *, check: Callable[[TrainedModel], None]
+    ) -> None:
+        """`check` raises for a model that this server can't use."""
+        self._settings, self._metrics, self._check = settings, metrics, check
         self._workspace = Workspace.of(settings)
         self._stopping = threading.Event()
         self.predictor = self._load(settings.model)
@@ -41,7 +46,9 @@ class LiveModel:
             try:
                 with existing_registry(self._workspace) as client:
                     found = find_version(client, self._settings.model)
-                if int(found.version) != self.predictor.model.version:
+                # A name that was deleted and registered again counts its versions from 1 again.
+                held = self.predictor.model
+                if (int(found.version), found.run_id) != (held.version, held.run_id):
                     self.predictor = self._load(f"models:/{found.name}/{found.version}")
                     log.info("now serving %s version %s", found.name, found.version)
                 complaint = ""
@@ -52,6 +59,7 @@ class LiveModel:
 
     def _load(self, location: str) -> Predictor:
         model = load_model(location, self._workspace)
+        self._check(model)
         # It must have answered once before any request depends on it.
         model.explain(np.zeros((1, model.recipe.width), np.float32))
         self._metrics.model.info({"model": model.name, "version": str(model.version or "")})

@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any
 
+from anyio import to_thread
 from fastapi import APIRouter, HTTPException, Query, Request, Response
 
 from eigenslide.serving.heatmaps.drawing import FORMATS
@@ -16,6 +17,7 @@ from eigenslide.serving.http.messages import (
 from eigenslide.serving.http.service import Service
 from eigenslide.serving.http.vectors import ARROW, JSON, read_vectors
 from eigenslide.training.predictor import Answer
+from eigenslide.training.tile_scores import ScoredSlide
 
 VECTORS_PATH = "/v1/score/vectors"
 PICTURES: dict[str, Any] = {"content": {each.media_type: {} for each in FORMATS.values()}}
@@ -82,12 +84,13 @@ def scoring_routes(service: Service) -> APIRouter:
         """A stored slide's tile scores, over the slide or as QuPath GeoJSON."""
         draw, media_type = FORMATS[asked.format]
 
-        def drawn() -> bytes:
+        def scored() -> ScoredSlide:
             model = service.live.predictor.model
             patient = service.patients(asked.features, model).patient_of(asked.slide_id)
             slides = patient.scored_slides(model, class_index=model.class_index(asked.class_name))
-            return draw(next(slide for slide in slides if slide.record.slide_id == asked.slide_id))
+            return next(slide for slide in slides if slide.record.slide_id == asked.slide_id)
 
-        return Response(await service.compute(drawn), media_type=media_type)
+        drawn = await to_thread.run_sync(service.drawing.run, draw, await service.compute(scored))
+        return Response(drawn, media_type=media_type)
 
     return routes

@@ -8,6 +8,7 @@ from typing import TypeVar
 import anyio
 from joblib import cpu_count
 
+from eigenslide.pipelines.isolation import IsolatedProcess
 from eigenslide.serving.http.live_model import LiveModel
 from eigenslide.serving.http.metrics import Metrics
 from eigenslide.serving.jobs.queue import JobQueue
@@ -26,17 +27,17 @@ R = TypeVar("R")
 
 _MOST_OPEN_SETS = 16
 _MOST_BODIES_IN_MEMORY = 8
+_DRAWING_PATIENCE_S = 300
 
 
 class Service:
     def __init__(self, settings: AppSettings) -> None:
         self.settings, self.metrics = settings, Metrics()
         self.roots = Roots(settings.slide_root)
-        self.live = LiveModel(settings, self.metrics)
-        store = FeatureStore.of(settings)
-        self._open = lru_cache(_MOST_OPEN_SETS)(lambda name: StoredPatients(store.open(name)))
-        if settings.features:
-            self.patients(None, self.live.predictor.model)
+        self._store = store = FeatureStore.of(settings)
+        self._open = lru_cache(_MOST_OPEN_SETS)(lambda name, _: StoredPatients(store.open(name)))
+        self.live = LiveModel(settings, self.metrics, check=self._check)
+        self.drawing = IsolatedProcess(patience_s=_DRAWING_PATIENCE_S)
 
         # Servers of other models may share the folder, and must not take over these jobs.
         folder = settings.jobs or str(Workspace.of(settings).root / "jobs")
@@ -57,12 +58,18 @@ class Service:
             yield
         finally:
             self.live.stop()
+            self.drawing.close()
             await anyio.to_thread.run_sync(self.jobs.stop)
 
     def patients(self, features: str | None, model: TrainedModel) -> StoredPatients:
-        stored = self._open(features or self.settings.features or model.spec.lineage.features)
+        name = features or self.settings.features or model.spec.lineage.features
+        stored = self._open(name, self._store.identity(name))
         model.check_recipe(stored.features.recipe, features=stored.features.name)
         return stored
+
+    def _check(self, model: TrainedModel) -> None:
+        if self.settings.features:
+            self.patients(None, model)
 
     async def compute(self, work: Callable[[], R]) -> R:
         """On a thread, when a core is free. The event loop stays free for health checks."""

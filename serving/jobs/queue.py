@@ -13,9 +13,9 @@ from uuid import uuid4
 
 from eigenslide.serving.jobs.records import Job, JobFiles, Order, Pending
 from eigenslide.serving.private_log import log_error
-from eigenslide.store.errors import EigenslideError
+from eigenslide.store.errors import EigenslideError, JobError
 
-BEAT_S, SILENCE_S = 2, 20
+BEAT_S, SILENCE_S, AFTER_OUTAGE_S = 2, 20, 15
 MOST_ATTEMPTS = 3
 
 Progress = Callable[[int, int], None]
@@ -167,6 +167,9 @@ class JobQueue:
         except Exception as error:
             if self._stopping.is_set() or isinstance(error, _UnwantedError):
                 raise _UnwantedError from None
+            if isinstance(error, JobError) and pending.attempts < MOST_ATTEMPTS:
+                self._stopping.wait(AFTER_OUTAGE_S)
+                raise
             if isinstance(error, EigenslideError):
                 return {"state": "failed", "error": str(error)}
             log_error("a slide job", error)

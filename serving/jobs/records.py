@@ -9,9 +9,9 @@ servers/NAME        when a server that holds jobs was last alive
 
 import time
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
 from eigenslide.store.locations import (
     absolute,
@@ -21,10 +21,14 @@ from eigenslide.store.locations import (
     remove_folder,
     write_file,
 )
+from eigenslide.store.outages import outage
 from eigenslide.store.recipe import Frozen
 from eigenslide.training.predictor import Answer
 
 _ABANDONED_UPLOAD_S = 86_400
+_READS = 6
+
+T = TypeVar("T", bound=Frozen)
 
 
 class Order(Frozen):
@@ -58,6 +62,17 @@ class Pending(Frozen):
     attempts: int = 0
 
 
+def _read(uri: str, kind: type[T]) -> T | None:
+    """On S3 a read is two requests, between which the file may be replaced or removed."""
+    for _ in range(_READS):
+        try:
+            content = read_file(uri)
+            return None if content is None else kind.model_validate_json(content)
+        except (OSError, ValidationError) as error:
+            failure = error
+    raise outage("a job's file can't be read", failure)
+
+
 class JobFiles:
     def __init__(self, uri: str) -> None:
         self._uri = absolute(uri)
@@ -71,13 +86,12 @@ class JobFiles:
     def job(self, job_id: str) -> Job | None:
         # A job's result is written before it stops being pending, so this order can't miss it.
         pending = self.pending(job_id)
-        if content := read_file(f"{self._uri}/finished/{job_id}.json"):
-            return Job.model_validate_json(content)
-        return pending.job if pending else None
+        return _read(f"{self._uri}/finished/{job_id}.json", Job) or (
+            pending.job if pending else None
+        )
 
     def pending(self, job_id: str) -> Pending | None:
-        content = read_file(f"{self._uri}/pending/{job_id}.json")
-        return Pending.model_validate_json(content) if content else None
+        return _read(f"{self._uri}/pending/{job_id}.json", Pending)
 
     def pending_ids(self) -> set[str]:
         files = list_files(f"{self._uri}/pending")
@@ -106,7 +120,7 @@ class JobFiles:
                 remove_folder(self.uploads(job_id))
 
     def beat(self, server: str) -> None:
-        write_file(f"{self._uri}/servers/{server}", str(time.time()).encode())
+        write_file(f"{self._uri}/servers/{server}", f"{time.time():.3f}".encode())
 
     def silent_for_s(self, server: str) -> float:
         return time.time() - float(read_file(f"{self._uri}/servers/{server}") or 0)

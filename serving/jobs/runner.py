@@ -1,23 +1,21 @@
 """From an order to an answer, with one model throughout."""
 
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import BrokenExecutor
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import numpy as np
 from joblib import cpu_count
 
 from eigenslide.pipelines.embedding.planner import plan_slide
 from eigenslide.pipelines.embedding.work import Piece, check_losses
-from eigenslide.pipelines.isolation import isolated_pool
+from eigenslide.pipelines.isolation import IsolatedProcess
 from eigenslide.serving.heatmaps.drawing import FORMATS
 from eigenslide.serving.jobs import steps
 from eigenslide.serving.jobs.queue import Progress
 from eigenslide.serving.jobs.records import JobFiles, Order
 from eigenslide.serving.jobs.roots import Roots
 from eigenslide.serving.settings import AppSettings
-from eigenslide.store.errors import EigenslideError, InputError, JobError, SlideError
+from eigenslide.store.errors import EigenslideError, InputError, SlideError
 from eigenslide.store.feature_store import FeatureStore
 from eigenslide.store.locations import write_file
 from eigenslide.store.outages import storage_errors
@@ -26,9 +24,6 @@ from eigenslide.training.model import TrainedModel
 from eigenslide.training.model_encoder import slide_recipe, weights_for
 from eigenslide.training.predictor import Predictor
 from eigenslide.training.tile_scores import by_slide
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 MOST_VALUES = 2**31
 STEP_PATIENCE_S = 1800
@@ -48,8 +43,7 @@ class SlideRunner:
     ) -> None:
         self._settings, self._predictor = settings, predictor
         self._files, self._roots = files, roots
-        self._pool = isolated_pool(1, niceness=_NICENESS)
-        self._closed, self._lock = False, threading.Lock()
+        self._apart = IsolatedProcess(patience_s=STEP_PATIENCE_S, niceness=_NICENESS)
 
     def run(self, job_id: str, order: Order, progress: Progress) -> dict[str, Any]:
         try:
@@ -60,9 +54,7 @@ class SlideRunner:
             raise type(error)(str(error).replace(folder, "")) from None
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            self._pool.shutdown(kill_workers=True)
+        self._apart.close()
 
     def _run(self, job_id: str, order: Order, progress: Progress) -> dict[str, Any]:
         predictor = self._predictor()
@@ -80,7 +72,9 @@ class SlideRunner:
             drawn = [slide for slide in scored if slide.record.tile_level0]
         for number, slide in enumerate(drawn):
             for suffix, (draw, _) in FORMATS.items():
-                write_file(self._files.heatmap(job_id, number, suffix), self._apart(draw, slide))
+                write_file(
+                    self._files.heatmap(job_id, number, suffix), self._apart.run(draw, slide)
+                )
         return {"answer": answer, "heatmaps": [slide.record.slide_id for slide in drawn]}
 
     def _planned(self, job_id: str, order: Order, model: TrainedModel) -> list[Piece]:
@@ -88,9 +82,11 @@ class SlideRunner:
         tiling, _ = slide_recipe(model)
         uploads = self._files.uploads(job_id)
         most, slides = min(self._settings.most_tiles, MOST_VALUES // model.recipe.width), []
-        for source in self._apart(steps.find_slides, order, uploads, self._roots, tiling.tile_px):
+        for source in self._apart.run(
+            steps.find_slides, order, uploads, self._roots, tiling.tile_px
+        ):
             record = SlideRecord(slide_id=source.slide_id, patient_id="", source=source.uri)
-            slides.append(self._apart(plan_slide, source, record, tiling)[0])
+            slides.append(self._apart.run(plan_slide, source, record, tiling)[0])
             if sum(len(slide.run) for slide in slides) > most:
                 raise InputError(f"these slides have more than the limit of {most:,} tiles")
         return [slide for slide in slides if len(slide.run)]
@@ -101,13 +97,13 @@ class SlideRunner:
         weights = weights_for(model, FeatureStore.of(settings).uri, settings.weights)
         recipe = model.recipe.model_dump_json()
         encoding = steps.Encoding(recipe, weights, settings.device, settings.precision, cpu_count())
-        step = self._apart(steps.step_tiles, encoding)
+        step = self._apart.run(steps.step_tiles, encoding)
         parts, counts = [], []
         for slide in slides:
             kept = 0
             for start in range(0, len(slide.run), step):
                 run = slide.run.part(start, start + step)
-                parts.append(self._apart(steps.encode, encoding, run))
+                parts.append(self._apart.run(steps.encode, encoding, run))
                 kept, done = kept + len(parts[-1][0]), done + len(run)
                 progress(done, total)
             lost = {"tiles": kept, "tiles_lost": len(slide.run) - kept}
@@ -119,14 +115,3 @@ class SlideRunner:
         vectors, coords = (np.concatenate(each) for each in zip(*parts, strict=True))
         slide_index = np.repeat(np.arange(len(slides), dtype=np.int32), counts)
         return Bag(vectors, coords, tuple(slide.record.slide_id for slide in slides), slide_index)
-
-    def _apart(self, step: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
-        try:
-            result: R = self._pool.submit(step, *args, **kwargs).result(STEP_PATIENCE_S)
-        except (BrokenExecutor, TimeoutError):
-            with self._lock:
-                if not self._closed:
-                    self._pool.shutdown(kill_workers=True)
-                    self._pool = isolated_pool(1, niceness=_NICENESS)
-            raise JobError("the process that read these slides crashed or hung") from None
-        return result

@@ -1,6 +1,7 @@
 """The steps of a slide job that touch slides. They run in a process of their own."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -64,7 +65,9 @@ def _of_one_patient(groups: Sequence[Sources]) -> list[SlideSource]:
         raise InputError(f"a job scores one patient, but these are {some_of(sorted(patients))}")
     if len(slides) > MOST_SLIDES:
         raise InputError(f"a job takes {MOST_SLIDES} slides at most, not {len(slides):,}")
-    return [slides[key] for key in sorted(slides)]
+    # For a lone file, discovery takes the pixel size as an override. Here it only ever fills in.
+    in_order = (slides[key] for key in sorted(slides))
+    return [replace(s, mpp=None, fallback_mpp=s.mpp or s.fallback_mpp) for s in in_order]
 
 
 def step_tiles(encoding: Encoding) -> int:

@@ -12,7 +12,7 @@ import pytest
 from command_line import run_command
 from http_servers import ARROW, arrow_stream, local_client, serving
 from servers import wait_until
-from tuning_cohorts import WIDTH, shifted_bags, tune_here, write_cohort
+from tuning_cohorts import RECIPE, WIDTH, shifted_bags, tune_here, write_cohort
 
 import eigenslide
 from eigenslide.store import FeatureStore, Recipe, SlideRecord
@@ -76,6 +76,18 @@ def test_the_server_sees_what_others_add_to_the_store(study):
     assert "\n'=late," in (study.root / "scores.csv").read_text()
     features.outcomes.add([record.model_copy(update={"slide_id": "later", "state": "failed"})])
     assert "failed" in study.client.post(PATIENT, json=asked).json()["not_scored"]
+
+
+def test_a_set_that_is_made_again_is_opened_again(study):
+    asked = {"patient_id": "again0000", "features": "again"}
+    foreign = study.store.open("foreign").recipe
+    for bag, recipe, status in ((0, RECIPE, 200), (1, RECIPE, 200), (0, foreign, 422)):
+        write_cohort(study.root, [BAGS[bag]], [0], name="again", recipe=recipe)
+        response = study.client.post(PATIENT, json=asked)
+        assert response.status_code == status
+        assert status != 200 or response.json()["prediction"] == str(bag)
+        eigenslide.store_delete(features="again", whole_set=True, workspace=study.root)
+        assert study.client.post(PATIENT, json=asked).status_code == 404
 
 
 def stream(rows, **options):

@@ -7,6 +7,7 @@ from servers import wait_until
 from eigenslide.serving.jobs import queue
 from eigenslide.serving.jobs.records import JobFiles, Order, Pending
 from eigenslide.serving.jobs.roots import OutsideRootsError, Roots
+from eigenslide.store.errors import JobError
 
 ORDER = Order(slides=("a.svs",), regions=None, slide_mpp=None, clinical_value=None, top_tiles=0)
 
@@ -91,6 +92,21 @@ def test_a_killed_servers_job_is_taken_over_but_not_for_ever(
     files.save(Pending(job=job, order=ORDER, server="killed", attempts=attempts))
     with running(tmp_path, Waiting(let_go=True)) as jobs:
         assert reaches(jobs, job.id, state)
+
+
+def test_a_job_outlasts_a_brief_outage(tmp_path, monkeypatch):
+    monkeypatch.setattr(queue, "AFTER_OUTAGE_S", 0)
+    outages = [JobError("the storage failed")] * 2
+
+    class Unlucky(Waiting):
+        def run(self, *_):
+            if outages:
+                raise outages.pop()
+            return {}
+
+    with running(tmp_path, Unlucky()) as jobs:
+        assert reaches(jobs, submit(jobs), "done")
+    assert not outages
 
 
 def test_only_what_lies_under_a_root_is_admitted(tmp_path):

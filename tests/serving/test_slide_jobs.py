@@ -75,6 +75,12 @@ def test_a_job_that_cannot_give_the_right_answer_gives_none(client, slides, mess
     assert message in job["error"]
 
 
+def test_a_given_pixel_size_does_not_overrule_a_slides_own(client):
+    stored = client.post("/v1/score/patient", json={"patient_id": "s01"}).json()
+    job = finished(client, client.post("/v1/jobs", json={"slides": ["a.svs"], "slide_mpp": 0.25}))
+    assert job["answer"]["tiles"] == stored["tiles"]
+
+
 def test_a_blank_slide_gets_no_score(client):
     answer = finished(client, client.post("/v1/jobs", json={"slides": ["blank.svs"]}))["answer"]
     assert answer["probability"] is None

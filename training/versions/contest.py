@@ -34,6 +34,13 @@ def contest(champion: str, challenger: str, settings: PromoteSettings) -> Contes
             f"the champion's classes are {some_of(held.classes)}, and the challenger's "
             f"{some_of(new.classes)}; register it under another name, or pass --force"
         )
+    if held.spec.target.casefold() != new.spec.target.casefold() and not (
+        settings.labels and settings.target
+    ):
+        raise InputError(
+            f"the champion predicts {held.spec.target!r}, and the challenger {new.spec.target!r}; "
+            "if these are one thing, pass --labels with its --target"
+        )
     if settings.labels:
         first = _evaluated(champion, held, settings.champion_features, settings)
         second = _evaluated(challenger, new, settings.features, settings)

@@ -68,9 +68,12 @@ def models_promote(settings: PromoteSettings) -> Promotion:
 @verb(RollbackSettings)
 def models_rollback(settings: RollbackSettings) -> Promotion:
     """Undo the last promotion. Run again, it undoes the one before."""
-    given = settings.model
+    name = settings.model
+    if is_registered(name):
+        raise InputError(
+            "rollback takes a model's name; to choose a version, promote it by --force"
+        )
     with existing_registry(Workspace.of(settings)) as client:
-        name = find_version(client, given).name if is_registered(given) else given
         held = _holder(client, name, CHAMPION)
         existing = {int(each.version) for each in all_versions(client, f"name = '{name}'")}
         former = [version for version in _former(client, name) if version in existing]

@@ -103,6 +103,14 @@ def test_versions_are_compared_on_the_test_patients_that_they_share(root):
     )
 
 
+def test_a_model_of_another_column_is_no_challenger(root):
+    write_table(root / "other.csv", patient_id=IDS, z=LABELS, split=SPLIT)
+    options = {"workspace": root, "features": "strong", "split_column": "split", "set": {"C": 1}}
+    tune_here(options, labels=root / "other.csv", target="z", bootstraps=50)
+    with pytest.raises(InputError, match="predicts 'y', and the challenger 'z'"):
+        eigenslide.models_promote("m", workspace=root)
+
+
 def test_bag_size_wins_no_promotion(tmp_path):
     sizes = np.where(LABELS, 60, 3) + np.arange(80) % 5
     cohort = write_cohort(tmp_path, shifted_bags(LABELS, sizes, shift=1.5), LABELS, split=SPLIT)
