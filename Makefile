@@ -1,16 +1,20 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder --durations=25
 SOURCE_FOLDERS := $(shell find api cli pipelines serving store training -type d -not -name __pycache__)
 
-.PHONY: demo test lint docs
+.PHONY: demo test test-slow lint docs
 
 demo: $(VENV)/.linked
 	$(BIN)/eigenslide demo
 	@echo "To run these, first: source $(BIN)/activate"
 
 test: $(VENV)/.linked $(VENV)/.dev
-	$(BIN)/pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder --durations=25
+	$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/.linked $(VENV)/.dev
+	$(PYTEST) -m slow
 
 lint: $(VENV)/.linked $(VENV)/.dev
 	$(BIN)/ruff check .

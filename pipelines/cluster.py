@@ -5,30 +5,22 @@ Ray reads its switches when it is imported, so this module imports it late, and 
 
 import logging
 import os
-import re
 import secrets
 import signal
-import site
 import socket
-import subprocess
 import sys
-import tempfile
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from eigenslide.pipelines import private_ray
 from eigenslide.store import s3_settings
 from eigenslide.store.errors import EigenslideError, InputError, JobError
-from eigenslide.store.locations import write_file
 from eigenslide.store.outages import outage
-from eigenslide.store.workspace import cache_folder
-
-# Ray's sockets lie some 70 characters below its temporary folder, and a socket's path ends at 107.
-LONGEST_TEMP_PATH = 35
 
 _QUIET = {
     "RAY_BACKEND_LOG_LEVEL": "fatal",
@@ -72,11 +64,11 @@ def connected() -> Iterator[None]:
     with _own_connection():
         with _muted_stderr():
             if private:
-                _start_private()
+                private_ray.start()
             else:
                 _join(address)
         _on_sigterm(signal.default_int_handler)
-        with _agents_end_with_us() if private else nullcontext(), _plain_errors():
+        with private_ray.agents_end_with_us() if private else nullcontext(), _plain_errors():
             yield
 
 
@@ -128,69 +120,6 @@ def _on_sigterm(handler: "signal._HANDLER") -> None:
 
 def _is_connected() -> bool:
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
-
-
-def _start_private() -> None:
-    import ray
-    from ray._private import ray_constants
-    from ray._private.utils import get_num_cpus
-
-    # The program may have imported Ray before the switch for loopback was set.
-    ray_constants.ENABLE_RAY_CLUSTER = False
-    real_home = str(Path.home())
-    temp = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
-    try:
-        with _private_home():
-            ray.init(
-                address="local",
-                # Ray heeds a container's quota, but not the cores that a scheduler has allotted.
-                num_cpus=max(1, min(int(get_num_cpus()), _allotted_cpus())),
-                include_dashboard=False,
-                log_to_driver=False,
-                logging_level=logging.CRITICAL,
-                runtime_env={"env_vars": {"HOME": real_home}},
-                _temp_dir=f"{temp if len(temp) <= LONGEST_TEMP_PATH else '/tmp'}/ray",
-            )
-    except (OSError, ValueError) as error:
-        raise JobError(f"Ray didn't start: {error}") from error
-
-
-@contextmanager
-def _agents_end_with_us() -> Iterator[None]:
-    """If this process is killed, Ray's two agents would spend a minute trying to report it."""
-    import psutil
-    from ray._private.worker import global_worker
-
-    assert global_worker.node is not None
-    (raylet,) = global_worker.node.all_processes["raylet"]
-    agents = []
-    for child in psutil.Process(raylet.process.pid).children():
-        with suppress(psutil.Error):
-            if re.search(r"Agent\b|/main\.py|/agent\.py", " ".join(child.cmdline()[:3])):
-                agents.append(str(child.pid))
-    # The pipe closes when this process ends, however it ends.
-    watch = ["/bin/sh", "-c", 'read -r line; kill -9 "$@" 2>/dev/null', "sh", *agents]
-    with subprocess.Popen(watch, stdin=subprocess.PIPE, start_new_session=True) as watcher:
-        try:
-            yield
-        finally:
-            watcher.kill()
-
-
-def _allotted_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
-@contextmanager
-def _private_home() -> Iterator[None]:
-    """Ray's head asks the cloud's metadata address who hosts it, unless it finds this file."""
-    home, real_home = cache_folder("ray-home"), str(Path.home())
-    write_file(str(home / "ray_bootstrap_config.yaml"), b"{}")
-    os.environ.update(HOME=str(home), PYTHONUSERBASE=site.getuserbase())
-    try:
-        yield
-    finally:
-        os.environ["HOME"] = real_home
 
 
 def _join(address: str) -> None:

@@ -65,6 +65,7 @@ def drive(lab, program, *arguments):
     return json.loads(printed.splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_a_study_runs_on_s3_and_mlflow_and_others_take_it_up(lab, slides, tiny_encoder, clean):
     s3, folder = lab.s3, lab.private
     ids = sorted(clean)

@@ -5,6 +5,7 @@ import eigenslide
 from eigenslide.store.errors import InputError
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("ray_session")
 def test_all_five_models_run_on_synthetic_tiles(tmp_path, tiny_encoder):
     result = eigenslide.reproduce_cimil_crc(

@@ -2,6 +2,7 @@ import csv
 
 import pytest
 from labelled_tiles import SIDE_PX, write_tiles
+from tuning_cohorts import tune_here
 
 import eigenslide
 
@@ -19,6 +20,7 @@ def scores(real_data):
     return real_data / "crc-scores"
 
 
+@pytest.mark.slow
 def test_one_networks_row_matches_the_paper(scores, tmp_path):
     for name in ("resnet18.parquet", "patients.csv"):
         (tmp_path / name).symlink_to(scores / name)
@@ -44,15 +46,15 @@ def test_tune_alone_matches_the_paper_and_compares_models(scores, tmp_path):
     cohort = {"features": "dpn", "labels": scores / "patients.csv", "target": "msi"}
     fixed = {**cohort, "split_column": "split", "threshold": 0.5, "workspace": tmp_path}
     svm = {"kernel": "sigmoid", "C": "2.0", "positive_weight": "0.96"}
-    mag = eigenslide.tune(**fixed, model="m", aggregator="mag", set=svm)
+    mag = eigenslide.tune(**fixed, model="m", aggregator="mag", set=svm, report=False)
     theirs = expected(scores / "expected.csv", backbone="dpn131", method="mag")
     assert (mag.test.f1, mag.test.auroc) == pytest.approx(
         (float(theirs["f1"]), float(theirs["auroc"])), abs=5e-5
     )
 
     folded = {**cohort, "workspace": tmp_path, "bootstraps": 50}
-    image = eigenslide.tune(**folded, model="image", aggregator="averaging")
-    blind = eigenslide.tune(**folded, model="blind", aggregator="constant")
+    image = tune_here(folded, model="image", aggregator="averaging")
+    blind = tune_here(folded, model="blind", aggregator="constant")
     tests = eigenslide.compare(image.model_uri, blind.model_uri, workspace=tmp_path).tests
     assert [test.test for test in tests] == ["McNemar", "DeLong", "paired t"]
     assert tests[2].second == 0.5
@@ -66,6 +68,7 @@ def test_tune_alone_matches_the_paper_and_compares_models(scores, tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_tiles_are_fine_tuned_first(tmp_path, tiny_encoder):
     tiles = write_tiles(tmp_path / "tiles", tiles=3)
     table = tiles / "patients.csv"
