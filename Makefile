@@ -25,8 +25,11 @@ lint: $(VENV)/.linked $(VENV)/.dev
 docs: $(VENV)/.linked
 	$(BIN)/python docs/make_reference.py > docs/reference.md
 
+# Python compiles the few modules that are used, where pip would compile them all.
+unexport PYTHONDONTWRITEBYTECODE
+
 # A strict editable install is a tree of links, which mypy and import-linter can follow.
-INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=strict --editable
+INSTALL := $(BIN)/pip install --quiet --no-compile --config-settings editable_mode=strict --editable
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -67,7 +67,7 @@ def ours(slides: Path, encoder: str, precision: str) -> Row:
         flags = ["--encoder", encoder, "--precision", precision, "--workspace", workspace]
         run = eigenslide("embed", slides, "--features", "benchmark", *flags)
     timing = run.result["timing"]
-    # Python's start and exit are both charged to start-up.
+    # Python's own start and its exit are both charged to start-up.
     startup_s = timing["startup_s"] + run.seconds - timing["total_s"]
     name = f"eigenslide, {run.result['backends'][0]}"
     return Row(name, run.result["tiles"], timing["work_s"], startup_s, run.tree_mb)

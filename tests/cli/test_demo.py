@@ -59,6 +59,7 @@ def test_it_contacts_nothing_and_listens_on_loopback_alone(demo, tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+@pytest.mark.slow
 def test_the_tutorial_goes_from_the_demos_slides_to_an_endpoint(demo, tmp_path):
     page = (Path(__file__).parents[2] / "docs/tutorial.md").read_text()
     script = "".join(re.findall(r"```sh\n(.*?)```", page, re.S)).replace("8000", str(free_port()))
@@ -93,6 +94,7 @@ def test_the_model_finds_the_planted_signal(demo, tmp_path):
 
 
 @pytest.mark.usefixtures("ray_session")
+@pytest.mark.slow
 def test_a_raw_slide_scores_as_its_stored_vectors_do(demo, tmp_path):
     stored = {p.patient_id: p for p in predict(demo, features="demo").predictions}
     for name in ("synthetic-00.svs", "synthetic-01.svs"):

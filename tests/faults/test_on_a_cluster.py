@@ -188,7 +188,7 @@ def test_three_jobs_that_race_store_each_slide_once(start, clean, tmp_path):
     assert_complete(rows_by_slide(tmp_path), clean)
 
 
-@pytest.mark.parametrize("on_s3", ["store", "slides"])
+@pytest.mark.parametrize("on_s3", [pytest.param("store", marks=pytest.mark.slow), "slides"])
 def test_an_outage_stops_the_job_and_fails_no_slide(lab, start, slides, clean, tmp_path, on_s3):
     s3 = lab.s3 if on_s3 == "store" else None
     store = f"{lab.s3.uri}/outage" if s3 else tmp_path
@@ -257,6 +257,7 @@ print(json.dumps(notes))
 """
 
 
+@pytest.mark.slow
 def test_a_stalled_job_commits_says_why_and_gives_its_cpus_back(
     lab, slides, tiny_encoder, tmp_path
 ):

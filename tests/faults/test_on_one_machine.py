@@ -16,6 +16,7 @@ cp -r "$0/disk/store" "$0/roomy" && exit $status
 
 
 @pytest.mark.skipif(not can_mount(), reason="needs mount namespaces")
+@pytest.mark.slow
 def test_a_cramped_machine_works_until_its_disk_is_full(slides, tiny_encoder, clean, tmp_path):
     temp = tmp_path / ("long-" * 30)
     temp.mkdir()

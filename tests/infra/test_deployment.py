@@ -140,6 +140,7 @@ def test_the_app_answers_under_ray_serve(stack):
     assert [answer["probability"] for answer in answers] == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_slurm_script_runs_a_command_on_all_its_nodes(tmp_path, tiny_encoder):
     write_study(tmp_path / "study", tiny_encoder)
     stand_ins = {"scontrol": "printf 'node1\\nnode2\\n'", "srun": 'shift 8; exec "$@"'}

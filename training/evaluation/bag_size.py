@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.stats import chi2_contingency, kruskal
 
 from eigenslide.training.aggregators.bags import Array, canonical_order
 
@@ -37,6 +36,9 @@ def size_bins(sizes: Array) -> Array:
 
 def size_predicts_label(sizes: Array, labels: Array, *, level: float) -> bool:
     """Whether the classes' sizes differ in rank (Kruskal-Wallis) or in shape (chi-squared)."""
+    # Scoring and summarising need this module, and not the second that SciPy takes to load.
+    from scipy.stats import chi2_contingency, kruskal
+
     classes, bins = np.unique(labels), size_bins(sizes)
     if len(classes) < 2 or np.ptp(sizes) == 0:
         return False

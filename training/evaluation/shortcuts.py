@@ -1,7 +1,6 @@
 """What bag size alone, hospital alone and the prior alone achieve."""
 
 import numpy as np
-from sklearn.model_selection import KFold
 
 from eigenslide.training.aggregators.bags import Array
 from eigenslide.training.evaluation.bag_size import size_bins, size_predicts_label
@@ -43,6 +42,8 @@ def shortcuts(patients: Patients, sizes: Array, prior: Prior | None, n_classes: 
 
 def _by_group(groups: Array, labels: Array, n_classes: int) -> float:
     """The cross-validated AUROC of each group's class shares, shrunk toward the cohort's."""
+    from sklearn.model_selection import KFold
+
     if len(labels) < 2 * _FOLDS:
         return np.nan
     shares, folds = np.empty((len(labels), 1, n_classes)), np.empty(len(labels), int)
