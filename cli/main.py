@@ -1,5 +1,6 @@
 """The `eigenslide` command. Its flags are derived from each verb's settings."""
 
+import gc
 import inspect
 import json
 import logging
@@ -19,6 +20,7 @@ from eigenslide.store.errors import EigenslideError, JobError
 
 SOME_SLIDES_FAILED, BAD_INPUT, JOB_STOPPED, INTERRUPTED = 1, 2, 3, 130
 
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 _JSON_FLAG = inspect.Parameter(
     "as_json",
     inspect.Parameter.KEYWORD_ONLY,
@@ -29,7 +31,12 @@ _JSON_FLAG = inspect.Parameter(
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    build_app()(prog_name="eigenslide")
+    # Importing makes millions of objects that never die, and each collection would walk them all.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        build_app()(prog_name="eigenslide")
+    finally:
+        gc.freeze()
 
 
 def build_app() -> typer.Typer:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import cv2
-import imagecodecs
 import numpy as np
 
 from eigenslide.pipelines.pictures import slide_picture
@@ -32,18 +31,18 @@ def overlay_png(slide: ScoredSlide) -> bytes:
     tissue = slide_picture(slide.record, width, height) if slide.record.size_level0 else None
     picture = np.full((height, width, 3), WHITE, np.uint8) if tissue is None else tissue
 
-    painted, covered = np.zeros_like(picture), np.zeros((height, width), bool)
+    painted, covered = np.zeros_like(picture), np.zeros((height, width), np.uint8)
     starts = np.maximum(0, slide.coords * size / extent).astype(int).tolist()
     stops = np.maximum(0, np.ceil((slide.coords + side) * size / extent)).astype(int).tolist()
     colours = _colours(slide)
     # Where tiles share a pixel, the hotter one shows.
     for tile in np.argsort(slide.scores).tolist():
         area = np.s_[starts[tile][1] : stops[tile][1], starts[tile][0] : stops[tile][0]]
-        painted[area], covered[area] = colours[tile], True
+        painted[area], covered[area] = colours[tile], 1
     if tissue is not None:
         grey = cv2.cvtColor(cv2.cvtColor(tissue, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
         cv2.addWeighted(painted, _OPACITY, grey, 1 - _OPACITY, 0, dst=painted)
-    np.copyto(picture, painted, where=covered[..., None])
+    cv2.copyTo(painted, covered, picture)
     return _png(picture)
 
 
@@ -104,4 +103,4 @@ def _colours(slide: ScoredSlide) -> Pixels:
 
 
 def _png(picture: Pixels) -> bytes:
-    return bytes(imagecodecs.png_encode(picture, level=2))
+    return cv2.imencode(".png", cv2.cvtColor(picture, cv2.COLOR_RGB2BGR))[1].tobytes()

@@ -2,7 +2,10 @@
 
 import logging
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+
+from joblib import cpu_count
 
 from eigenslide.pipelines.pictures import tile_pictures
 from eigenslide.pipelines.slides import open_slide
@@ -25,6 +28,8 @@ from eigenslide.training.registry import load_model
 from eigenslide.training.tile_scores import ScoredSlide
 
 log = logging.getLogger(__name__)
+
+_MOST_BAGS_AT_ONCE = 4
 
 
 class Heatmap(Frozen):
@@ -53,15 +58,22 @@ def heatmap(settings: HeatmapSettings) -> Heatmaps:
         {s.slide_id: s.uri for s in discover(settings.source).slides} if settings.source else {}
     )
     folder = settings.out or str(workspace.folder("heatmaps") / model.name)
-    drawn = []
-    with track("Drawing", total=sum(map(len, wanted.values())), unit="slides") as meter:
-        for patient_id, slide_ids in wanted.items():
-            patient = stored.patient(patient_id)
-            for slide in patient.scored_slides(model, class_index=class_index):
-                if slide.record.slide_id in slide_ids:
-                    located = replace(slide, record=_moved(slide.record, sources))
-                    drawn.append(_draw(located, patient.features, folder, settings.top_tiles))
-                    meter.advance()
+
+    def draw_patient(patient_id: str) -> list[Heatmap]:
+        patient = stored.patient(patient_id)
+        scored = patient.scored_slides(model, class_index=class_index)
+        own = (slide for slide in scored if slide.record.slide_id in wanted[patient_id])
+        located = (replace(slide, record=_moved(slide.record, sources)) for slide in own)
+        return [_draw(slide, patient.features, folder, settings.top_tiles) for slide in located]
+
+    drawn: list[Heatmap] = []
+    with (
+        track("Drawing", total=sum(map(len, wanted.values())), unit="slides") as meter,
+        ThreadPoolExecutor(min(cpu_count(), _MOST_BAGS_AT_ONCE)) as pool,
+    ):
+        for heatmaps in pool.map(draw_patient, wanted):
+            drawn += heatmaps
+            meter.advance(len(heatmaps))
     if settings.top_tiles and (unseen := [h.slide_id for h in drawn if "top_tiles" not in h.files]):
         log.info("no pixels of %s could be read; --source says where they are", some_of(unseen))
     return Heatmaps(folder=folder, heatmaps=drawn)
