@@ -1,6 +1,6 @@
 """Every command, Python call and endpoint, on a synthetic cohort and on one ten times as large.
 
-    python benchmarks/commands.py [--slides 20] [--report-patients 5000]
+    python benchmarks/commands.py [--slides 20]
 
 The encoder is the demo's tiny one, so what shows is the cost of everything else. A Python call runs
 in a process that has imported its libraries already. Endpoints get ten times the tiles.
@@ -20,7 +20,6 @@ import numpy as np
 import pyarrow as pa
 from processes import eigenslide as command
 from servers import ARROW, Client, arrow_stream, server
-from synthetic_cohort import write_cohort
 
 import eigenslide
 from eigenslide.cli.commands import COMMANDS
@@ -135,19 +134,9 @@ def time_endpoints(inputs: Path) -> None:
             print(f"| `/v1/{name}` | " + " | ".join(f"{1000 * s:,.0f} ms" for s in medians) + " |")
 
 
-def time_report(root: Path, patients: int) -> None:
-    cohort = write_cohort(root, patients=patients, tiles=20, width=256)
-    search = {"set": {"epochs": 1, "hidden": 16, "gate": 8}, "side_column": "side", **cohort}
-    eigenslide.tune(**search, report=False)
-    without, with_it = (timed(partial(eigenslide.tune, **search, report=r)) for r in (False, True))
-    size_mb = (root / "reports/m/version-3.html").stat().st_size / 1e6
-    print(f"search report, {patients:,} patients: {with_it - without:.1f} s, {size_mb:.1f} MB")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--slides", type=int, default=20, help="of the smaller cohort")
-    parser.add_argument("--report-patients", type=int, default=5000)
     arguments = parser.parse_args()
     times: dict[str, dict[str, float]] = defaultdict(dict)
     with tempfile.TemporaryDirectory() as scratch:
@@ -160,8 +149,6 @@ def main() -> None:
         print(f"| Seconds | {' | '.join(columns)} |")
         for name, row in times.items():
             print(f"| `{name}` | " + " | ".join(f"{row[c]:.2f}" for c in columns) + " |")
-        if arguments.report_patients:
-            time_report(Path(scratch, "report"), arguments.report_patients)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,6 @@ from contextlib import redirect_stdout
 from typing import Annotated, Any, NoReturn
 
 import typer
-from rich.console import Console
 
 from eigenslide.cli.commands import COMMANDS, GROUPS, Command
 from eigenslide.cli.flags import parameters_of, values_from
@@ -95,6 +94,8 @@ def _run(command: Command, flags: dict[str, Any], *, as_json: bool) -> None:
     if as_json:
         print(result.model_dump_json())
     else:
+        from rich.console import Console
+
         console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
         pkgutil.resolve_name(command.show)(result, console)
     if getattr(result, "failures", None):

@@ -8,20 +8,16 @@ from eigenslide.training.versions.exporting import Exported
 from eigenslide.training.versions.listing import Estimate, Versions
 from eigenslide.training.versions.promotion import Promotion
 
-_HASH_SHOWN = 6
-
 
 def show_versions(result: Versions, console: Console) -> None:
-    headers = ("version", "winner", "expected AUROC", "test AUROC", "features", "labels", "created")
+    headers = ("version", "winner", "expected AUROC", "test AUROC", "learned from")
     rows = (
         (
-            " ".join([f"{each.model}/{each.version}", *(f"@{name}" for name in each.aliases)]),
+            "\n".join([f"{each.model}/{each.version}", *(f"@{name}" for name in each.aliases)]),
             each.winner,
             _estimate(each.cv.get("auroc")),
             _estimate(each.test.get("auroc")),
-            f"{each.lineage['features']} @{each.lineage['store_tag']}",
-            each.lineage["labels_sha256"][:_HASH_SHOWN],
-            f"{each.created:%Y-%m-%d}",
+            "{features} @{store_tag}\nlabels {labels_sha256:.6}".format_map(each.lineage),
         )
         for each in result.versions
     )
@@ -49,4 +45,4 @@ def show_exported(result: Exported, console: Console) -> None:
 
 
 def _estimate(estimate: Estimate | None) -> str:
-    return shown(estimate.value, estimate.interval) if estimate else ""
+    return shown(estimate.value, estimate.interval).replace(" ", "\n") if estimate else ""

@@ -41,6 +41,7 @@ _STRICT = ConfigDict(
     use_attribute_docstrings=True,
     allow_inf_nan=False,
     coerce_numbers_to_str=True,
+    defer_build=True,
 )
 
 

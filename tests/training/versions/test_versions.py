@@ -55,7 +55,7 @@ def test_the_list_has_each_versions_metrics_and_lineage(registered):
     assert first.lineage["code_version"].startswith("0.")
     console = Console(file=StringIO(), width=160)
     show_versions(listed, console)
-    assert reports[0].test.shown("auroc") in console.file.getvalue()
+    assert reports[0].test.shown("auroc").split()[1] in console.file.getvalue()
 
 
 def test_only_a_version_that_is_no_worse_is_promoted_and_rollback_undoes_it(registered, root):
