@@ -10,13 +10,13 @@ demo: $(VENV)/.linked
 	$(BIN)/eigenslide demo
 	@echo "To run these, first: source $(BIN)/activate"
 
-test: $(VENV)/.linked $(VENV)/.dev
+test: $(VENV)/.dev $(VENV)/.linked
 	$(PYTEST) -m "not slow"
 
-test-slow: $(VENV)/.linked $(VENV)/.dev
+test-slow: $(VENV)/.dev $(VENV)/.linked
 	$(PYTEST) -m slow
 
-lint: $(VENV)/.linked $(VENV)/.dev
+lint: $(VENV)/.dev $(VENV)/.linked
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -41,4 +41,4 @@ $(VENV)/.linked: pyproject.toml $(SOURCE_FOLDERS) | $(BIN)/pip
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/pip
 	$(INSTALL) '.[dev]'
-	@touch $@
+	@touch $@ $(VENV)/.linked

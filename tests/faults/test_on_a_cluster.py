@@ -181,6 +181,7 @@ def test_a_job_outlives_an_actor_and_a_node(lab, start, clean, tmp_path):
     assert_complete(rows_by_slide(tmp_path), clean)
 
 
+@pytest.mark.slow
 def test_three_jobs_that_race_store_each_slide_once(start, clean, tmp_path):
     jobs = [start(tmp_path, "--actors=1", "--json") for _ in range(3)]
     reports = [json.loads(job.ends_with(0).splitlines()[-1]) for job in jobs]
@@ -188,7 +189,8 @@ def test_three_jobs_that_race_store_each_slide_once(start, clean, tmp_path):
     assert_complete(rows_by_slide(tmp_path), clean)
 
 
-@pytest.mark.parametrize("on_s3", [pytest.param("store", marks=pytest.mark.slow), "slides"])
+@pytest.mark.slow
+@pytest.mark.parametrize("on_s3", ["store", "slides"])
 def test_an_outage_stops_the_job_and_fails_no_slide(lab, start, slides, clean, tmp_path, on_s3):
     s3 = lab.s3 if on_s3 == "store" else None
     store = f"{lab.s3.uri}/outage" if s3 else tmp_path

@@ -34,6 +34,7 @@ def test_a_cramped_machine_works_until_its_disk_is_full(slides, tiny_encoder, cl
     assert_complete(rows_by_slide(tmp_path / "roomy"), clean)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGTERM, 130), (signal.SIGKILL, -9)])
 def test_a_stopped_driver_leaves_no_process(slides, tiny_encoder, clean, tmp_path, sent, status):
     job = Job(slides, tiny_encoder, tmp_path)

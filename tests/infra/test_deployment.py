@@ -114,6 +114,7 @@ def test_the_served_model_follows_a_promotion_in_mlflow_on_postgresql(stack):
     wait_until(lambda: stack.ask("http://serve:8080/v1/model")["version"] == 2, every_s=0.5)
 
 
+@pytest.mark.slow
 def test_the_app_answers_under_ray_serve(stack):
     machine, url = stack.machine, "http://127.0.0.1:8000"
     config = yaml.safe_load(kuberay("service")["serveConfigV2"])

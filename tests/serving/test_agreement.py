@@ -51,6 +51,7 @@ def mlflows_app(folder):
     return TestClient(scoring_server.init(load_model(str(folder))))
 
 
+@pytest.mark.slow
 def test_an_export_with_its_encoder_scores_a_slide_with_nothing_else(lab, tiny_encoder, tmp_path):
     model, where = "models:/mean@champion", {"workspace": lab.root}
     expected = eigenslide.predict(model, features="vectors", **where).predictions[3].probability

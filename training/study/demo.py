@@ -44,6 +44,8 @@ def demo(settings: DemoSettings) -> DemoReport:
                 "side_column": "side",
                 "split_column": "split",
                 "model": "demo",
+                "folds": 3,
+                "set": {"hidden": 64, "learning_rate": 0.001},
             },
         )
         study.write_text(text, encoding="utf-8")

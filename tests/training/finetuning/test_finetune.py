@@ -15,7 +15,7 @@ from eigenslide.store import FeatureStore
 from eigenslide.store.errors import InputError
 from eigenslide.training.problem import pose
 
-pytestmark = pytest.mark.usefixtures("ray_session")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_session")]
 
 
 @pytest.fixture(scope="module")

@@ -16,6 +16,7 @@ def png(side=24):
     return buffer.getvalue()
 
 
+@pytest.mark.slow
 def test_learns_from_a_few_real_nuclei_and_scores_raw_tiles(real_data, ray_session, tmp_path):
     """Twelve images from each of 24 bags, with each positive bag's positive images first."""
     table = pq.read_table(real_data / "colon-nuclei.parquet").to_pandas()
