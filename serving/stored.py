@@ -12,7 +12,7 @@ from eigenslide.store.records import Bag, SlideRecord
 from eigenslide.training.aggregators.bags import Array
 from eigenslide.training.aggregators.summaries import Components, Summary
 from eigenslide.training.model import TrainedModel
-from eigenslide.training.predictor import Answer, Predictor
+from eigenslide.training.predictor import NO_TISSUE, Answer, Predictor
 from eigenslide.training.search.summaries import Source, Summaries
 from eigenslide.training.tile_scores import ScoredSlide, by_slide
 
@@ -37,7 +37,7 @@ class StoredPatient:
             reason = (
                 "a slide of this patient failed, and the others alone could give another answer"
                 if self.failed
-                else "too little tissue: none was found"
+                else NO_TISSUE
             )
             tiles = sum(record.tiles for record in self.done)
             return predictor.no_score(reason, clinical_value, slides=len(self.done), tiles=tiles)

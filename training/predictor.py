@@ -12,6 +12,8 @@ from eigenslide.training.model import Summarise, TrainedModel, computed
 from eigenslide.training.tile_samples import thinned
 from eigenslide.training.tile_scores import best_first
 
+NO_TISSUE = "too little tissue: none was found"
+
 
 class TopTile(Frozen):
     index: Annotated[int, Field(description="Its place among the patient's tiles, from 0.")]

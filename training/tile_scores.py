@@ -25,9 +25,6 @@ class ScoredSlide:
         low, high = self.scale
         return np.asarray(np.clip((self.scores - low) / ((high - low) or 1), 0, 1))
 
-    def top(self, count: int) -> Array:
-        return best_first(self.scores)[:count]
-
 
 def best_first(scores: Array) -> Array:
     return np.argsort(-scores, kind="stable")

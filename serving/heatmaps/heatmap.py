@@ -25,7 +25,7 @@ from eigenslide.store.settings import verb
 from eigenslide.store.tables import write_csv
 from eigenslide.store.workspace import Workspace
 from eigenslide.training.registry import load_model
-from eigenslide.training.tile_scores import ScoredSlide
+from eigenslide.training.tile_scores import ScoredSlide, best_first
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ def _moved(record: SlideRecord, sources: Mapping[str, str]) -> SlideRecord:
 def _draw(slide: ScoredSlide, features: FeatureSet, folder: str, top_tiles: int) -> Heatmap:
     record, name = slide.record, file_name_of(slide.record.slide_id)
     files = {"csv": f"{folder}/{name}.csv"}
-    ranked = slide.top(len(slide.scores))
+    ranked = best_first(slide.scores)
     rows = zip(*slide.coords[ranked].T.tolist(), slide.scores[ranked].tolist(), strict=True)
     write_csv(files["csv"], ("x", "y", "score"), rows)
     for suffix, (draw, _) in FORMATS.items() if record.tile_level0 else ():

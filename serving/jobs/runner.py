@@ -22,7 +22,7 @@ from eigenslide.store.outages import storage_errors
 from eigenslide.store.records import Bag, SlideRecord
 from eigenslide.training.model import TrainedModel
 from eigenslide.training.model_encoder import slide_recipe, weights_for
-from eigenslide.training.predictor import Predictor
+from eigenslide.training.predictor import NO_TISSUE, Predictor
 from eigenslide.training.tile_scores import by_slide
 
 MOST_VALUES = 2**31
@@ -61,8 +61,7 @@ class SlideRunner:
         model = predictor.model
         slides = self._planned(job_id, order, model)
         if not slides:
-            reason = "too little tissue: none was found"
-            answer = predictor.no_score(reason, order.clinical_value, slides=0, tiles=0)
+            answer = predictor.no_score(NO_TISSUE, order.clinical_value, slides=0, tiles=0)
             return {"answer": answer, "tiles_total": 0}
         bag = self._embedded(slides, model, progress)
         answer = predictor.answer(bag, order.clinical_value, top_tiles=order.top_tiles)
