@@ -18,6 +18,7 @@ from eigenslide.store import layout
 from eigenslide.store.commits import replace_slides
 from eigenslide.store.derived import Derived
 from eigenslide.store.errors import InputError, some_of
+from eigenslide.store.grouping import Grouping
 from eigenslide.store.inventory import Inventory
 from eigenslide.store.lance_tables import open_table
 from eigenslide.store.layout import Tiles, one_of
@@ -55,6 +56,7 @@ class FeatureSet:
         self._table, self._follows = table, tag is None
         self.inventory = Inventory(f"{self.side_uri}/inventory.json")
         self.outcomes = Outcomes(f"{self.side_uri}/outcomes")
+        self.grouping = Grouping(f"{self.side_uri}/grouping.json")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FeatureSet, (self.store_uri, self.name, self.tag)

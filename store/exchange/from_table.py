@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from eigenslide.store.errors import InputError, SlideError, some_of
 from eigenslide.store.exchange.columns import Screen, feature_columns
 from eigenslide.store.exchange.ingest import Offer, Slide
-from eigenslide.store.exchange.patients import SLIDE_COLUMNS, Patients
+from eigenslide.store.exchange.patients import Patients
 from eigenslide.store.exchange.settings import ImportSettings
 from eigenslide.store.exchange.tile_table import TileTable, read_tile_table
 from eigenslide.store.identifiers import patient_id_of
@@ -21,6 +21,7 @@ from eigenslide.store.layout import short_hash
 from eigenslide.store.recipe import Recipe
 from eigenslide.store.records import SlideRecord
 from eigenslide.store.slide_facts import PATIENT_COLUMNS
+from eigenslide.store.slide_table import SLIDE_COLUMNS
 
 log = logging.getLogger(__name__)
 

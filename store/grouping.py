@@ -1,0 +1,20 @@
+"""Whose the slides are that were stored without a patient, as the tables of `tune` last said."""
+
+import json
+from collections.abc import Mapping
+
+from eigenslide.store.locations import read_file, write_file
+
+
+class Grouping:
+    """A file beside the table, since writing the patients into its rows would copy every vector."""
+
+    def __init__(self, uri: str) -> None:
+        self.uri = uri
+
+    def read(self) -> dict[str, str]:
+        """The patient of each such slide, by slide id."""
+        return dict(json.loads(read_file(self.uri) or "{}"))
+
+    def write(self, patient_of: Mapping[str, str]) -> None:
+        write_file(self.uri, json.dumps(patient_of, ensure_ascii=False).encode())
