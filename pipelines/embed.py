@@ -117,6 +117,7 @@ def find_slides(source: str, settings: SlideSettings, *, tile_px: int) -> Source
     return discover(
         source,
         slide_mpp=settings.slide_mpp,
+        slide_table=settings.slide_table,
         patient_pattern=settings.patient_pattern,
         patient_folders=settings.patient_folders,
         regions=settings.regions,

@@ -16,6 +16,8 @@ class SlideSettings(WorkspaceSettings):
     _: KW_ONLY
     slide_mpp: Mpp | None = None
     """Pixel size in µm of slides whose own is missing or absurd. For one slide, an override."""
+    slide_table: Location | None = None
+    """Table of slides with their patients, as STAMP and CLAM use, and optionally their mpp."""
     patient_pattern: str | None = None
     """Regular expression that finds the patient's id in a file's name."""
     patient_folders: bool = False

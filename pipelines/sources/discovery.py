@@ -4,6 +4,7 @@ import hashlib
 import posixpath
 
 from eigenslide.pipelines.sources.entries import find_listed
+from eigenslide.pipelines.sources.listed import with_slide_table
 from eigenslide.pipelines.sources.listing import look_up
 from eigenslide.pipelines.sources.manifest import read_manifest
 from eigenslide.pipelines.sources.names import tile_coords
@@ -23,6 +24,7 @@ from eigenslide.store.errors import InputError, some_of
 from eigenslide.store.identifiers import slide_id_of
 from eigenslide.store.locations import absolute
 from eigenslide.store.slide_facts import compile_pattern
+from eigenslide.store.slide_table import SlideTable
 from eigenslide.store.tables import TABLE_SUFFIXES
 
 
@@ -30,6 +32,7 @@ def discover(
     source: str,
     *,
     slide_mpp: float | None = None,
+    slide_table: str | None = None,
     patient_pattern: str | None = None,
     patient_folders: bool = False,
     regions: str | None = None,
@@ -39,6 +42,7 @@ def discover(
     if patient_pattern is not None and patient_folders:
         raise InputError("pass --patient-pattern or --patient-folders, not both")
     pattern = None if patient_pattern is None else compile_pattern(patient_pattern)
+    table = SlideTable(slide_table)
     uri = absolute(source)
     file = look_up(uri)
     if file and file.size_bytes == ABSENT:
@@ -53,6 +57,8 @@ def discover(
 
     if file and found[0].is_tile and not is_manifest:
         found = [found[0]._replace(stated=Stated(slide_id=slide_id_of(file.name)))]
+    if slide_table:
+        found = with_slide_table(found, table, has_rule=bool(pattern or patient_folders))
     root = _common_folder([one.file.folder for one in found], file.folder) if file else uri
     named = Naming(root, pattern, patient_folders).name(sorted(found, key=lambda one: one.file))
     outlines = find_regions(named, regions)
@@ -107,7 +113,7 @@ def _source(
             tile_coords=coords,
             stamp=_stamp(files, coords),
         )
-    mpp = slide_mpp if alone else first.stated.mpp
+    mpp = first.stated.mpp or (slide_mpp if alone else None)
     return SlideSource(
         slide_id=slide.slide_id,
         patient_id=slide.patient_id,

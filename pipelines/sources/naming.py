@@ -1,8 +1,8 @@
 """Giving every slide and tile its slide id and patient id.
 
-A manifest comes first, then a pattern, then patient folders, then a TCGA barcode. With none of
-them a slide is its own patient, and a folder of tiles is one patient's, unless the names suggest
-otherwise.
+A slide table or a manifest comes first, then a pattern, then patient folders, then a TCGA barcode.
+With none of them a slide is its own patient, and a folder of tiles is one patient's, unless the
+names suggest otherwise.
 """
 
 import logging
@@ -33,7 +33,7 @@ from eigenslide.store.slide_facts import patient_in
 logger = logging.getLogger(__name__)
 
 _SAY_WHO = (
-    "say who the patients are with --patient-pattern, with --patient-folders, "
+    "say who the patients are with --slide-table, --patient-pattern or --patient-folders, "
     "or with a manifest of path and patient_id"
 )
 

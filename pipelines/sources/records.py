@@ -42,7 +42,7 @@ class Sources:
     ignored: dict[str, str]
     """Files and folders that are not slides, each with the reason."""
     patients_stated: bool = False
-    """A manifest, a pattern or the folders say who the patients are."""
+    """A table, a pattern or the folders say who the patients are."""
 
     @property
     def have_regions(self) -> bool:
@@ -68,7 +68,7 @@ ABSENT = -1
 
 
 class Stated(NamedTuple):
-    """What a manifest says about a file."""
+    """What a manifest or a slide table says about a file."""
 
     slide_id: str | None = None
     patient_id: str | None = None

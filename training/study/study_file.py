@@ -42,6 +42,8 @@ def read_study(location: str, where: WorkspaceSettings) -> Study:
         name: _section(sections.get(name), name, declared, path) | shared
         for name, declared in SECTIONS.items()
     }
+    if slide_table := values["tune"].get("slide_table"):
+        values["embed"].setdefault("slide_table", slide_table)
     section = "embed"
     try:
         # A bare word may name a hub model or a local file, and only the disk can say which.

@@ -200,6 +200,26 @@ def test_a_manifest_states_ids_and_pixel_sizes(tmp_path):
     assert [failure.slide_id for failure in found.rejected] == ["b", "gone"]
 
 
+def test_a_slide_table_states_patients_and_pixel_sizes(tmp_path):
+    source = put(tmp_path / "in", "a.svs", "x/B.svs", "stray.svs", f"{BARCODE}.svs")
+    put(tmp_path / "in", "cut/adenoma/0.png", "cut/polyp/0.png")
+    rows = "FILENAME,PATIENT,mpp\nf/a.h5,007,0.25\nb.svs,007,\nadenoma,P2,\npolyp,P2,\n"
+    put(tmp_path, "slides.csv", content=rows.encode())
+    table = str(tmp_path / "slides.csv")
+    found = discover(source, slide_table=table)
+    assert {s.slide_id: (s.patient_id, s.mpp) for s in found.slides} == {
+        "a": ("007", 0.25),
+        "B": ("007", None),
+        "adenoma": ("P2", None),
+        "polyp": ("P2", None),
+        BARCODE: ("TCGA-AA-0001", None),
+    }
+    assert [(r.slide_id, "add a row" in r.reason) for r in found.rejected] == [("stray", True)]
+    (alone,) = discover(f"{source}/a.svs", slide_table=table, slide_mpp=0.5).slides
+    assert (alone.patient_id, alone.mpp) == ("007", 0.25)
+    assert patients(source, slide_table=table, patient_pattern="^(s)tray|TCGA.{8}")["stray"] == "s"
+
+
 @pytest.mark.parametrize(
     ("rows", "message"),
     [

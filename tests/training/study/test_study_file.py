@@ -50,3 +50,10 @@ def test_paths_start_at_the_file_and_values_stay_text(tmp_path):
 def test_a_wrong_file_is_refused_by_its_cause(tmp_path, text, cause):
     with pytest.raises(InputError, match=cause):
         read(tmp_path / "study.yaml", text)
+
+
+def test_the_slide_table_of_tune_serves_embed_too(tmp_path):
+    study = read(
+        tmp_path / "study.yaml", EMBED + TUNE.replace("model", "slide_table: s.csv, model")
+    )
+    assert study.embed.slide_table == study.tune.slide_table == str(tmp_path / "s.csv")
