@@ -22,6 +22,7 @@ from eigenslide.store.feature_store import FeatureStore, check_name, check_recip
 from eigenslide.store.recipe import Frozen, Recipe, Tiling
 from eigenslide.store.records import Failure, IngestReport, SlideRecord
 from eigenslide.store.settings import verb
+from eigenslide.store.unfinished import UNFINISHED
 
 log = logging.getLogger(__name__)
 
@@ -167,10 +168,13 @@ def _passes(sources: Sources, targets: Sequence[Target]) -> dict[tuple[int, ...]
     """The slides to embed, grouped by the targets that lack them."""
     todos: dict[str, Todo] = {}
     lacking = defaultdict(list)
-    for number, target in enumerate(targets):
-        stored = target.features.slides()
-        selection = select(sources, stored)
-        _record_rejected(sources, target.features, stored)
+    # Any target may refuse the sources, so none is changed until all have been asked.
+    selections = [
+        select(sources, target.features.slides(), may_move=target.features.is_scratch)
+        for target in targets
+    ]
+    for number, (target, selection) in enumerate(zip(targets, selections, strict=True)):
+        _record_rejected(sources, target.features)
         if selection.moved:
             target.features.reassign(selection.moved, corrected=False)
         for source, record in selection.todo:
@@ -182,19 +186,27 @@ def _passes(sources: Sources, targets: Sequence[Target]) -> dict[tuple[int, ...]
     return passes
 
 
-def _record_rejected(sources: Sources, features: FeatureSet, stored: Sequence[SlideRecord]) -> None:
+def _record_rejected(sources: Sources, features: FeatureSet) -> None:
     """Slides that can't even be opened are failures in the store too."""
-    reasons = {record.slide_id: record.reason for record in stored}
-    records = [
-        SlideRecord(
-            slide_id=r.slide_id,
-            patient_id=r.patient_id or r.slide_id,
-            state="failed",
-            reason=r.reason,
+    if sources.folder:
+        features.outcomes.settle(
+            sources.folder, still_failing={r.slide_id for r in sources.rejected}
         )
-        for r in sources.rejected
-        if reasons.get(r.slide_id) != r.reason
-    ]
+    known, records = {record.slide_id: record for record in features.slides()}, []
+    for rejected in sources.rejected:
+        old, patient_id = known.get(rejected.slide_id), rejected.patient_id or rejected.slide_id
+        kept = old if old and (old.patient_corrected or patient_id == rejected.slide_id) else None
+        record = SlideRecord(
+            slide_id=rejected.slide_id,
+            patient_id=kept.patient_id if kept else patient_id,
+            patient_corrected=bool(kept and kept.patient_corrected),
+            state="failed",
+            reason=rejected.reason,
+            source=rejected.absent_uri,
+            stamp=UNFINISHED if rejected.absent_uri and sources.folder else "",
+        )
+        if record != old:
+            records.append(record)
     features.outcomes.add(records)
 
 

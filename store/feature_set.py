@@ -70,6 +70,11 @@ class FeatureSet:
     def __repr__(self) -> str:
         return f"FeatureSet({self.store_uri!r}, {self.name!r}, tag={self.tag!r})"
 
+    @property
+    def is_scratch(self) -> bool:
+        """Whether the set serves a single job, and lies where no `store` command reaches it."""
+        return f"/{layout.SIDE_FOLDER}/" in self.store_uri
+
     def table(self) -> lance.LanceDataset:
         """The Lance table, at the tag or else at its latest version."""
         if self._follows and (latest := self._table.latest_version) != self._table.version:

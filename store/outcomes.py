@@ -6,6 +6,7 @@ import pyarrow as pa
 
 from eigenslide.store.lance_tables import create_table, open_table
 from eigenslide.store.records import SlideRecord
+from eigenslide.store.unfinished import UNFINISHED
 
 _SCHEMA = pa.schema({"slide_id": pa.string(), "slide": pa.string()})
 
@@ -36,6 +37,19 @@ class Outcomes:
     def delete(self, slide_ids: Collection[str]) -> None:
         if slide_ids:
             self.drop(lambda record: record.slide_id in slide_ids)
+
+    def settle(self, folder: str, *, still_failing: Collection[str]) -> None:
+        """Forget the downloads and links under a folder that a new listing no longer shows.
+
+        What they have become may have another id, which would leave the failure for ever.
+        """
+        self.drop(
+            lambda record: (
+                record.stamp == UNFINISHED
+                and record.source.startswith(f"{folder}/")
+                and record.slide_id not in still_failing
+            )
+        )
 
     def drop(self, unwanted: Callable[[SlideRecord], bool]) -> None:
         if (table := open_table(self.uri)) is not None:

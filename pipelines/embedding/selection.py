@@ -17,7 +17,7 @@ class Selection:
     """Finished slides whose source now names another patient, with that patient."""
 
 
-def select(found: Sources, stored: Sequence[SlideRecord]) -> Selection:
+def select(found: Sources, stored: Sequence[SlideRecord], *, may_move: bool = False) -> Selection:
     sources = found.slides
     known = {record.slide_id: record for record in stored}
     with ThreadPoolExecutor() as pool:
@@ -36,7 +36,9 @@ def select(found: Sources, stored: Sequence[SlideRecord]) -> Selection:
         SlideRecord(slide_id=s.slide_id, patient_id=s.patient_id, source=s.uri, stamp=s.stamp)
         for s in sources
     )
-    need = needed(offered, known, outdated=outdated, patients_stated=found.patients_stated)
+    need = needed(
+        offered, known, outdated=outdated, patients_stated=found.patients_stated, may_move=may_move
+    )
     return Selection([(by_id[record.slide_id], record) for record in need.todo], need.moved)
 
 

@@ -22,3 +22,5 @@ SLIDE_SUFFIXES = (
 
 IMAGE_SUFFIXES = (".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 """Pre-cut tiles and regions. A TIFF may be either an image or a slide."""
+
+PICTURE_SUFFIXES = (*SLIDE_SUFFIXES, *IMAGE_SUFFIXES)

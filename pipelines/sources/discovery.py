@@ -3,6 +3,7 @@
 import hashlib
 import posixpath
 
+from eigenslide.pipelines.sources.downloads import problems_of_listed
 from eigenslide.pipelines.sources.entries import find_listed
 from eigenslide.pipelines.sources.listed import with_slide_table
 from eigenslide.pipelines.sources.listing import look_up
@@ -46,7 +47,8 @@ def discover(
     uri = absolute(source)
     file = look_up(uri)
     if file and file.size_bytes == ABSENT:
-        raise InputError(f"there is nothing at {source!r}; give a slide, a folder or a manifest")
+        nothing = f"there is nothing at {source!r}; give a slide, a folder or a manifest"
+        raise InputError(problems_of_listed([file]).get(uri, nothing))
     is_manifest = file is not None and uri.lower().endswith(TABLE_SUFFIXES)
     entries = read_manifest(uri) if is_manifest else [Entry(uri)]
     ignored: dict[str, str] = {}
@@ -56,7 +58,7 @@ def discover(
         raise InputError(f"{source!r} holds no slides or tiles{others}; check the path")
 
     if file and found[0].is_tile and not is_manifest:
-        found = [found[0]._replace(stated=Stated(slide_id=slide_id_of(file.name)))]
+        found = [found[0]._replace(stated=Stated(slide_id=slide_id_of(found[0].file.name)))]
     if slide_table:
         found = with_slide_table(found, table, has_rule=bool(pattern or patient_folders))
     root = _common_folder([one.file.folder for one in found], file.folder) if file else uri
@@ -72,7 +74,13 @@ def discover(
         else:
             slides.append(_source(slide, slide_mpp, outline, alone=bool(file) and not is_manifest))
     stated = bool(pattern or patient_folders or any(one.stated.patient_id for one in found))
-    return Sources(slides, rejected, dict(sorted(ignored.items())), patients_stated=stated)
+    return Sources(
+        slides,
+        rejected,
+        dict(sorted(ignored.items())),
+        patients_stated=stated,
+        folder=None if file else uri,
+    )
 
 
 def _common_folder(folders: list[str], beside: str) -> str:
@@ -95,7 +103,10 @@ def _problem(slide: Named) -> str | None:
 
 
 def _rejected(slide: Named, reason: str) -> Rejected:
-    return Rejected(slide_id=slide.slide_id, patient_id=slide.patient_id, reason=reason)
+    absent = next((one.file.uri for one in slide.found if one.file.size_bytes == ABSENT), "")
+    return Rejected(
+        slide_id=slide.slide_id, patient_id=slide.patient_id, reason=reason, absent_uri=absent
+    )
 
 
 def _source(

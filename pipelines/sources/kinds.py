@@ -5,7 +5,8 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from eigenslide.pipelines.slides.formats import IMAGE_SUFFIXES, SLIDE_SUFFIXES
+from eigenslide.pipelines.slides.formats import IMAGE_SUFFIXES, PICTURE_SUFFIXES, SLIDE_SUFFIXES
+from eigenslide.pipelines.sources.downloads import as_if_finished, with_problems
 from eigenslide.pipelines.sources.listing import each
 from eigenslide.pipelines.sources.multi_file import multi_file_slides
 from eigenslide.pipelines.sources.records import ABSENT, File, Found
@@ -25,17 +26,19 @@ def largest_tile_px(tile_px: int, *, has_mpp: bool) -> int:
 
 def sort_out(files: Sequence[File], ignored: dict[str, str], *, largest_px: int) -> list[Found]:
     """The slides and tiles in a sorted listing. Everything else goes to `ignored`."""
+    files, problems = as_if_finished(files, ignored)
     several = multi_file_slides(files)
     claimed = {file.uri for slide in several for file in (slide.file, *slide.companions)}
     images = []
     for file in files:
         if file.uri in claimed:
             continue
-        if file.uri.lower().endswith((*SLIDE_SUFFIXES, *IMAGE_SUFFIXES)):
+        if file.uri.lower().endswith(PICTURE_SUFFIXES) or file.uri in problems:
             images.append(file)
         else:
             ignored[file.uri] = "not a known kind of slide or image"
-    return _without_previews(several + slides_or_tiles(images, largest_px=largest_px), ignored)
+    found = _without_previews(several + slides_or_tiles(images, largest_px=largest_px), ignored)
+    return with_problems(found, problems)
 
 
 def slides_or_tiles(files: Sequence[File], *, largest_px: int) -> list[Found]:
@@ -100,7 +103,7 @@ def _without_previews(found: list[Found], ignored: dict[str, str]) -> list[Found
         one.file
         for one in found
         if not one.is_tile
-        and one.file.size_bytes != ABSENT
+        and not (one.file.size_bytes == ABSENT and one.file.uri.lower().endswith(IMAGE_SUFFIXES))
         and one.file.uri.lower().endswith(SLIDE_SUFFIXES)
     ]
     if not whole:

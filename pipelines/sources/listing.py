@@ -1,5 +1,6 @@
 """Names, sizes and times of files, on disk or in S3."""
 
+import errno
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,10 +10,12 @@ from typing import TypeVar
 
 from pyarrow import fs
 
+from eigenslide.pipelines.slides.formats import PICTURE_SUFFIXES
 from eigenslide.pipelines.sources.records import ABSENT, File
 from eigenslide.store.errors import InputError
 from eigenslide.store.locations import filesystem, is_remote
 from eigenslide.store.settings import WorkspaceSettings
+from eigenslide.store.unfinished import broken_link, whole_path
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -40,6 +43,8 @@ def look_up(uri: str) -> File | None:
     except (FileNotFoundError, NotADirectoryError):
         return File(uri, ABSENT, 0)
     except (OSError, ValueError) as error:
+        if getattr(error, "errno", None) == errno.ELOOP:
+            return File(uri, ABSENT, 0)
         raise InputError(f"can't reach {uri!r}: {error}") from None
     return None if S_ISDIR(status.st_mode) else File(uri, status.st_size, status.st_mtime_ns)
 
@@ -59,7 +64,7 @@ def list_files(folder: str, ignored: dict[str, str], *, recursive: bool = True) 
 
 
 def _why_skipped(name: str) -> str | None:
-    if name.startswith(".") or name in _SYSTEM_NAMES:
+    if (name.startswith(".") and not whole_path(name, PICTURE_SUFFIXES)) or name in _SYSTEM_NAMES:
         return "hidden, or made by the operating system"
     # The pictures of masks in a store would otherwise come back as slides.
     if name == WorkspaceSettings.workspace or name.endswith(".lance"):
@@ -99,6 +104,8 @@ def _list_local(folder: str, ignored: dict[str, str], recursive: bool) -> list[F
                     ignored[shown] = "its name is not UTF-8; rename it"
                 elif reason := _why_skipped(entry.name):
                     ignored[entry.path] = reason
+                elif entry.is_symlink() and broken_link(entry.path):
+                    files.append(File(entry.path, ABSENT, 0))
                 elif entry.is_dir():
                     folders.append(entry.path)
                 elif entry.is_file():

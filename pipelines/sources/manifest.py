@@ -2,7 +2,8 @@
 
 import posixpath
 
-from eigenslide.pipelines.sources.records import Entry, Stated
+from eigenslide.pipelines.sources.listing import look_up
+from eigenslide.pipelines.sources.records import ABSENT, Entry, Stated
 from eigenslide.store.errors import InputError, some_of
 from eigenslide.store.identifiers import patient_id_of, tcga_barcode
 from eigenslide.store.locations import absolute, is_remote
@@ -23,6 +24,7 @@ _PATH = (
 )
 _SLIDE = ("slide_id", "slide", "slide_name")
 _REGIONS = ("regions", "regions_path", "geojson")
+_GDC = ("id", "filename", "md5")
 
 
 def read_manifest(uri: str) -> list[Entry]:
@@ -37,6 +39,8 @@ def read_manifest(uri: str) -> list[Entry]:
     columns = [
         _cells(table, names) for names in (_PATH, _SLIDE, PATIENT_COLUMNS, MPP_COLUMNS, _REGIONS)
     ]
+    if all(map(table.find, _GDC)):
+        columns[0] = _as_downloaded(columns[0], _cells(table, ("id",)), folder)
     names_patients = any(columns[2])
     rows = []
     for index, (path, slide, patient, mpp, regions) in enumerate(zip(*columns, strict=True)):
@@ -53,6 +57,19 @@ def read_manifest(uri: str) -> list[Entry]:
             problem = "its row in the manifest has no patient id, though others do; add it"
         rows.append(Entry(_resolve(path, folder), stated, problem))
     return list(dict.fromkeys(rows))
+
+
+def _as_downloaded(names: list[str], ids: list[str], folder: str) -> list[str]:
+    """gdc-client puts each file of its manifest in a folder named for the file's id."""
+    return [
+        name if _is_there(_resolve(name, folder)) else posixpath.join(file_id, name)
+        for name, file_id in zip(names, ids, strict=True)
+    ]
+
+
+def _is_there(uri: str) -> bool:
+    file = look_up(uri)
+    return file is None or file.size_bytes != ABSENT
 
 
 def _cells(table: Table, names: tuple[str, ...]) -> list[str]:

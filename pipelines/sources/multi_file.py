@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import takewhile
 
+from eigenslide.pipelines.sources.downloads import as_if_finished, with_problems
 from eigenslide.pipelines.sources.listing import each, list_files, look_up
 from eigenslide.pipelines.sources.records import File, Found
 from eigenslide.store.identifiers import without_extension
@@ -52,10 +53,11 @@ def with_companions(files: list[File]) -> dict[str, list[Found]]:
             and look_up(data := without_extension(part.uri)) is None
         ):
             nearby += list_files(data, {})
+    nearby, problems = as_if_finished(nearby, {})
     wanted = {part.uri for part in parts}
     return {
         file.uri: [slide]
-        for slide in multi_file_slides(sorted(nearby))
+        for slide in with_problems(multi_file_slides(nearby), problems)
         for file in (slide.file, *slide.companions)
         if file.uri in wanted
     }

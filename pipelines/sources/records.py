@@ -31,6 +31,8 @@ class SlideSource:
 class Rejected(Failure):
     patient_id: str
     """Empty if that is what is unknown."""
+    absent_uri: str = ""
+    """Its file that isn't there, such as one that is half downloaded."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class Sources:
     """Files and folders that are not slides, each with the reason."""
     patients_stated: bool = False
     """A table, a pattern or the folders say who the patients are."""
+    folder: str | None = None
+    """The source, if that is a folder."""
 
     @property
     def have_regions(self) -> bool:

@@ -11,6 +11,7 @@ from eigenslide.store.identifiers import slide_id_of
 from eigenslide.store.layout import short_hash
 from eigenslide.store.recipe import Recipe
 from eigenslide.store.records import SlideRecord
+from eigenslide.store.unfinished import UNFINISHED
 
 
 def offer_files(
@@ -25,9 +26,11 @@ def offer_files(
     finished = {record.stamp: record for record in known.values() if record.state != "failed"}
 
     def look(file: FeatureFile) -> Header:
-        stamp = short_hash(file.stamp, encoder)
+        stamp = UNFINISHED if file.problem else short_hash(file.stamp, encoder)
         old = finished.get(stamp)
         try:
+            if file.problem:
+                raise SlideError(file.problem)
             if old and patients.with_mpp(old, file.stem).mpp == old.mpp:
                 return Header(old, None)
             header = read_header(file, encoder=encoder)

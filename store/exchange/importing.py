@@ -33,4 +33,7 @@ def import_features(settings: ImportSettings) -> IngestReport:
             files, patients, encoder=settings.encoder, known=known, stored_recipe=recipe
         )
     patients.note_guesses()
-    return ingest(offer, store.create(settings.features, offer.recipe), known)
+    features = store.create(settings.features, offer.recipe)
+    report = ingest(offer, features, known)
+    features.outcomes.settle(uri, still_failing={record.slide_id for record in offer.failed})
+    return report

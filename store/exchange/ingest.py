@@ -46,9 +46,11 @@ class Offer:
     failed: list[SlideRecord] = field(default_factory=list)
 
 
-def ingest(offer: Offer, features: FeatureSet, known: Mapping[str, SlideRecord]) -> IngestReport:
-    """Bring a feature set up to date with a source."""
-    selection = needed(offer.records, known, outdated=outdated)
+def ingest(
+    offer: Offer, features: FeatureSet, known: Mapping[str, SlideRecord], *, may_move: bool = False
+) -> IngestReport:
+    """Bring a feature set up to date with a source. `may_move` is as for `needed`."""
+    selection = needed(offer.records, known, outdated=outdated, may_move=may_move)
     if selection.moved:
         features.reassign(selection.moved, corrected=False)
     waiting, committed_at = [Staged(offer.failed, [])], time.monotonic()

@@ -1,6 +1,7 @@
 """The feature files at a location, each with its CLAM patches file."""
 
 import logging
+import os
 from typing import NamedTuple
 
 from pyarrow import fs
@@ -9,6 +10,7 @@ from eigenslide.store.errors import InputError
 from eigenslide.store.identifiers import slide_id_of, without_extension
 from eigenslide.store.layout import short_hash
 from eigenslide.store.locations import filesystem, is_remote
+from eigenslide.store.unfinished import broken_link, find_unfinished, may_be_wanted, whole_path
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +23,8 @@ class FeatureFile(NamedTuple):
     patches_uri: str | None
     stamp: str
     """Folders are left out, so that the files can move without being imported again."""
+    problem: str | None = None
+    """Why it can't be read yet: it or its patches file is half downloaded, or a broken link."""
 
     @property
     def is_tensor(self) -> bool:
@@ -31,17 +35,32 @@ def list_feature_files(uri: str) -> list[FeatureFile] | None:
     """None if `uri` is a file of another kind. A `.pt` file gives way to its HDF5 twin."""
     files, path = filesystem(uri)
     root = files.get_file_info(path)
+    scheme = "s3://" if is_remote(uri) else ""
     if root.type == fs.FileType.NotFound:
-        raise InputError(f"there is nothing at {uri!r}; give a table, a feature file or a folder")
-    if root.is_file and not path.lower().endswith(FEATURE_SUFFIXES):
+        nothing = f"there is nothing at {uri!r}; give a table, a feature file or a folder"
+        raise InputError(broken_link(uri) or nothing)
+    if root.is_file and not (
+        path.lower().endswith(FEATURE_SUFFIXES) or whole_path(path, FEATURE_SUFFIXES)
+    ):
         return None
     below = [root] if root.is_file else files.get_file_info(fs.FileSelector(path, recursive=True))
+    sizes = {info.path: info.size for info in below if info.is_file}
+    whole_of, problems = find_unfinished(sizes, FEATURE_SUFFIXES)
+    if not scheme:
+        problems |= _broken_links([root, *below])
+    problems = {where: why for where, why in problems.items() if _may_be_features(where)}
+    present = [
+        info
+        for info in below
+        if info.is_file
+        and info.path.lower().endswith(FEATURE_SUFFIXES)
+        and info.path not in whole_of
+        and info.path not in problems
+    ]
     found = [
         info
-        for info in sorted(below, key=lambda info: info.path)
-        if info.type != fs.FileType.Directory
-        and info.path.lower().endswith(FEATURE_SUFFIXES)
-        and "/." not in info.path[len(path) :]
+        for info in sorted([*present, *map(fs.FileInfo, problems)], key=lambda info: info.path)
+        if "/." not in info.path[len(path) :]
     ]
     if not found:
         raise InputError(f"{uri!r} holds no .h5 or .pt files; for a table, give the file itself")
@@ -52,16 +71,32 @@ def list_feature_files(uri: str) -> list[FeatureFile] | None:
     rest = [info for info in rest if info.extension.lower() != "pt" or _id(info) not in in_hdf5]
     if len(patches) > len(rest):
         log.info("%d slides have patches but no features", len(patches) - len(rest))
-    scheme = "s3://" if is_remote(uri) else ""
     return [
         FeatureFile(
             uri=scheme + info.path,
             stem=without_extension(info.base_name),
             patches_uri=scheme + beside.path if (beside := patches.get(_id(info))) else None,
             stamp=short_hash([(i.base_name, i.size, i.mtime_ns) for i in (info, beside) if i]),
+            problem=problems.get(info.path) or (problems.get(beside.path) if beside else None),
         )
         for info in rest
     ]
+
+
+def _broken_links(entries: list[fs.FileInfo]) -> dict[str, str]:
+    """Arrow's listing leaves them out."""
+    problems = {}
+    for folder in (info.path for info in entries if info.type == fs.FileType.Directory):
+        with os.scandir(folder) as inside:
+            links = [entry.path for entry in inside if entry.is_symlink()]
+        problems |= {link: why for link in links if (why := broken_link(link))}
+    return problems
+
+
+def _may_be_features(path: str) -> bool:
+    """The slides and pictures that tools keep beside their features are not."""
+    is_picture = without_extension(path) != path and not path.lower().endswith(FEATURE_SUFFIXES)
+    return may_be_wanted(path) and not is_picture
 
 
 def _is_patches(info: fs.FileInfo) -> bool:

@@ -71,7 +71,7 @@ def test_each_slide_is_stored_settled_or_retried(embed, slides, store):
         embed(slides, tile_px=256)
 
 
-def test_a_manifest_joins_slides_and_corrects_patients_without_embedding(embed, slides, store):
+def test_a_manifest_joins_slides_but_moves_none_to_another_patient(embed, slides, store):
     manifest = slides / "manifest.csv"
     manifest.write_text("path,patient_id\na.svs,007\nb.SVS,007\n")
     embed(manifest)
@@ -79,6 +79,10 @@ def test_a_manifest_joins_slides_and_corrects_patients_without_embedding(embed, 
     assert embed(slides).slides_skipped == 2
     assert store.open("set").patients() == ["007"]
     manifest.write_text("path,patient_id\na.svs,007\nb.SVS,7\ngone.svs,8\n")
+    with pytest.raises(InputError, match=r"'b' would move from patient '007' to '7'.*reassign"):
+        embed(manifest)
+    assert [record.patient_id for record in store.open("set").slides()] == ["007", "007"]
+    eigenslide.store_reassign(slide="b", patient="7", store=store.uri)
     assert embed(manifest).slides_skipped == 2
     assert store.open("set").bag("7").slide_ids == ("b",)
     assert [record.state for record in store.open("set").slides()] == ["done", "done", "failed"]
@@ -163,3 +167,15 @@ def test_a_gpu_that_is_absent_is_refused(embed, slides):
         pytest.skip("this machine has a GPU")
     with pytest.raises(InputError, match="sees no GPU"):
         embed(slides, device="cuda")
+
+
+def test_a_rerun_clears_the_failures_of_downloads_and_links(embed, slides, store, tmp_path):
+    (slides / "b.SVS").rename(slides / "b.svs.partial")
+    (slides / "more").symlink_to(tmp_path / "disk")
+    assert [failure.slide_id for failure in embed(slides).failures] == ["b", "more"]
+    assert [record.state for record in store.open("set").slides()] == ["done", "failed", "failed"]
+    (slides / "b.svs.partial").rename(slides / "b.svs")
+    (tmp_path / "disk").mkdir()
+    shutil.copy(slides / "a.svs", tmp_path / "disk" / "c.svs")
+    assert embed(slides).failures == []
+    assert {r.slide_id: r.state for r in store.open("set").slides()} == dict.fromkeys("abc", "done")

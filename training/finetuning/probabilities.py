@@ -34,7 +34,7 @@ def store_probabilities(features: FeatureSet, folds: Folds, name: str) -> Ingest
         if record.state != "failed"
     ]
     known = {record.slide_id: record for record in target.slides()}
-    return ingest(Offer(recipe, records, read), target, known)
+    return ingest(Offer(recipe, records, read), target, known, may_move=True)
 
 
 def _recipe(source: Recipe, folds: Folds) -> Recipe:

@@ -279,3 +279,49 @@ def test_public_tiles_slides_and_regions(real_data):
     assert len({slide.patient_id for slide in tiles}) == 245
     for folder, count in (("slides", 6), ("glioma-regions", 3)):
         assert [s.tile_files for s in discover(str(real_data / folder)).slides] == [()] * count
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        *(f"P1_b.svs.{end}" for end in ("partial", "PART", "crdownload", "filepart", "6eF5b2Aa")),
+        *("P1_b.svs.0a1b2c3d.partial", "P1_b.svs_.gstmp", ".P1_b.svs.Xy12zQ"),
+        *("P1_b.svs.download/P1_b.svs", "P1_b.svs P1_b.svs.aria2", "P1_b.svs.part P1_b_thumb.png"),
+        "P1_b.mrxs P1_b/Slidedat.ini P1_b/Data0000.dat.part",
+    ],
+)
+def test_an_unfinished_download_fails_under_its_own_id_and_patient(tmp_path, names):
+    put(tmp_path, "P1_a.svs", "P1_a.svs.part", "notes.pdf.part", "._x.svs.part", *names.split())
+    found = discover(str(tmp_path), patient_pattern="^([^_]+)_")
+    assert [slide.slide_id for slide in found.slides] == ["P1_a"]
+    (failure,) = found.rejected
+    assert (failure.slide_id, failure.patient_id) == ("P1_b", "P1")
+    assert "download is unfinished" in failure.reason
+
+
+def test_an_unfinished_tile_or_dicom_file_fails_its_whole_slide(tmp_path):
+    put(tmp_path, "P1/0.png", "P1/1.png.part", "P2/0.png", "P3/a.dcm", "P3/b.dcm.part")
+    found = discover(str(tmp_path), patient_folders=True)
+    assert [slide.patient_id for slide in found.slides] == ["P2"]
+    assert [failure.patient_id for failure in found.rejected] == ["P1", "P3"]
+
+
+def test_a_download_fails_alike_from_its_folder_its_manifest_and_by_name(tmp_path):
+    names = [f"{BARCODE}.svs", "TCGA-AA-0002-01Z-00-DX1.svs"]
+    put(tmp_path, f"u0/{names[0]}", f"u1/{names[1]}.partial", f"u0/logs/{names[0]}.parcel")
+    rows = "".join(f"u{number}\t{name}\t0\t1\n" for number, name in enumerate(names))
+    put(tmp_path, "gdc.txt", content=f"id\tfilename\tmd5\tsize\n{rows}".encode())
+    for source, slides in {"": 1, "gdc.txt": 1, f"u1/{names[1]}.partial": 0}.items():
+        found = discover(str(tmp_path / source))
+        (failure,) = found.rejected
+        assert (len(found.slides), failure.patient_id) == (slides, "TCGA-AA-0002")
+        assert f"{names[1]}.partial" in failure.reason
+
+
+def test_a_broken_link_fails_even_if_it_stood_for_a_folder(tmp_path):
+    put(tmp_path, "a.svs")
+    for name, target in {"b.svs": "x", "batch2": "x", "loop": "loop", "labels.csv": "x"}.items():
+        (tmp_path / name).symlink_to(target)
+    rejected = discover(str(tmp_path)).rejected
+    assert [failure.slide_id for failure in rejected] == ["b", "batch2", "loop"]
+    assert all("is a broken link to" in failure.reason for failure in rejected)

@@ -102,12 +102,19 @@ def test_a_mixture_is_refused_before_any_work(bring, source, tmp_path, layout, c
     assert not (tmp_path / "store" / "set.lance").exists()
 
 
-def test_patients_are_corrected_without_reading_again_and_then_stay(bring, source, tmp_path):
+def test_patients_are_corrected_without_reading_again_and_then_stay(
+    bring, source, tmp_path, caplog
+):
     for seed, name in enumerate(["P1_a", "P1_b", "P2_a"]):
         write(source / f"{name}.h5", "clam", vectors(seed))
     assert len(bring(source)[1].patients()) == 3
-    assert bring(source, patient_pattern="^([^_]+)_")[1].patients() == ["P1", "P2"]
+    with caplog.at_level("INFO", "eigenslide"):
+        assert bring(source, patient_pattern="^([^_]+)_")[1].patients() == ["P1", "P2"]
+    assert "'P1_a to P1'" in caplog.text
     (table := tmp_path / "slides.csv").write_text("PATIENT,FILENAME\n007,P1_a.h5\n007,x/P1_b.h5\n")
+    with pytest.raises(InputError, match=r"'P1_a' would move from patient 'P1' to '007'.*'P1_b'"):
+        bring(source, slide_table=table)
+    bring(source)[1].reassign({"P1_a": "007", "P1_b": "007"})
     report, features = bring(source, slide_table=table)
     assert (report.slides_skipped, features.patients()) == (3, ["007", "P2"])
     features.reassign({"P1_b": "P2"})
@@ -233,3 +240,28 @@ def test_export_resumes_but_replaces_nothing_unasked(bring, export, source, tmp_
     with h5py.File(tmp_path / "out" / "h5_files" / "a.h5", "r+") as file:
         file["features"][0] = 0
     assert "have changed" in bring(tmp_path / "out", "back")[0].failures[0].reason
+
+
+def test_unfinished_downloads_and_broken_links_fail_until_they_are_whole(bring, source, tmp_path):
+    for seed, name in enumerate(["P1_a.h5", "P1_b.h5.part", "P2_a.h5", "Unconfirmed 1.crdownload"]):
+        write(source / name, "clam", vectors(seed))
+    for name in ("P2_a.h5.aria2", "P1_a.h5.partial", "notes.pdf.part", "P9_a.svs.partial"):
+        (source / name).write_bytes(b"x")
+    (source / "P3_a.h5").symlink_to(tmp_path / "disk" / "P3_a.h5")
+    (source / "more").symlink_to(tmp_path / "disk" / "more")
+    options = {"patient_pattern": "^([^_]+)"}
+    report, features = bring(source, **options)
+    reasons = {failure.slide_id: failure.reason for failure in report.failures}
+    assert list(reasons) == ["P1_b", "P2_a", "P3_a", "Unconfirmed 1", "more"]
+    assert "P1_b.h5.part" in reasons["P1_b"]
+    assert "broken link" in reasons["P3_a"]
+    assert [r.state for r in features.slides() if r.patient_id == "P1"] == ["done", "failed"]
+
+    (source / "P1_b.h5.part").rename(source / "P1_b.h5")
+    (source / "Unconfirmed 1.crdownload").rename(source / "P4_a.h5")
+    (source / "P2_a.h5.aria2").unlink()
+    for seed, name in enumerate(["P3_a.h5", "more/P5_a.h5"], 7):
+        write(tmp_path / "disk" / name, "clam", vectors(seed))
+    report, features = bring(source, **options)
+    assert report.failures == []
+    assert [record.state for record in features.slides()] == ["done"] * 6

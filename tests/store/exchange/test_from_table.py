@@ -103,9 +103,12 @@ def test_scores_keep_their_precision_and_only_long_equal_bags_are_copies(bring, 
 
 def test_a_rerun_takes_only_changes(bring, saved, tiles):
     tiles = tiles.assign(slide_id=list("abcdef") * 4, x=range(24), y=5)
-    bring(saved(tiles))
+    _, first = bring(saved(tiles))
     tiles.loc[0, "f1"] = 9
     tiles.loc[tiles.slide_id == "b", "patient_id"] = "007"
+    with pytest.raises(InputError, match="slide 'b' would move from patient '7' to '007'"):
+        bring(saved(tiles))
+    first.reassign({"b": "007"})
     report, features = bring(saved(tiles))
     assert (report.slides_done, report.slides_skipped) == (1, 5)
     bag = features.bag("007")
