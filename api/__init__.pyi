@@ -16,6 +16,7 @@ from .store.upkeep.status import store_status as store_status
 from .store.upkeep.verify import store_verify as store_verify
 from .training.compare import compare as compare
 from .training.describe_cohort import cohort as cohort
+from .training.erasure.deletion import store_delete as store_delete
 from .training.evaluate import evaluate as evaluate
 from .training.finetuning.finetune import finetune as finetune
 from .training.finetuning.probe import probe as probe
@@ -23,8 +24,7 @@ from .training.reports.cohort_report import store_report as store_report
 from .training.reproduce.cimil_crc import reproduce_cimil_crc as reproduce_cimil_crc
 from .training.reproduce.idh1 import reproduce_idh1 as reproduce_idh1
 from .training.reproduce.mag import reproduce_mag as reproduce_mag
-from .training.store_changes import store_delete as store_delete
-from .training.store_changes import store_tag as store_tag
+from .training.store_tags import store_tag as store_tag
 from .training.study.check import check as check
 from .training.study.demo import demo as demo
 from .training.study.run import run as run

@@ -15,6 +15,8 @@ def show_ingest(report: IngestReport, console: Console) -> None:
     console.print(f"Stored {stored} in {', '.join(report.features)}{skipped}.", style="bold")
     if report.no_tissue:
         console.print(f"No tissue in {some_of(report.no_tissue)}.")
+    if report.erased:
+        console.print(f"Left out {count(len(report.erased), 'slide')} that a purge had erased.")
     show_failures("Failed", report.failures, console)
 
 

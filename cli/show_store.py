@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.filesize import decimal
 
-from eigenslide.cli.phrases import count, show_failures, show_reasons, show_table
+from eigenslide.cli.phrases import MOST_LISTED, count, show_failures, show_reasons, show_table
 from eigenslide.store.errors import some_of
 
 if TYPE_CHECKING:
@@ -17,8 +17,9 @@ if TYPE_CHECKING:
     from eigenslide.store.upkeep.reassign import Reassigned
     from eigenslide.store.upkeep.status import Listing, Status
     from eigenslide.store.upkeep.verify import Verdict
+    from eigenslide.training.erasure.deletion import Deleted
     from eigenslide.training.reports.cohort_report import CohortReport
-    from eigenslide.training.store_changes import Deleted, Tags
+    from eigenslide.training.store_tags import Tags
 
 
 def show_listing(listing: Listing, console: Console) -> None:
@@ -93,7 +94,22 @@ def show_deleted(deleted: Deleted, console: Console) -> None:
         console.print("Earlier versions still hold them; --purge erases those too.")
     if deleted.tags_removed:
         console.print(f"Removed the tags that held them: {', '.join(deleted.tags_removed)}")
-    if deleted.models:
+    if deleted.files_rewritten or deleted.files_removed:
+        console.print(
+            f"Rewrote {count(len(deleted.files_rewritten), 'file')} of MLflow, and removed "
+            f"{count(len(deleted.files_removed), 'file')} of reports, heatmaps and jobs."
+        )
+    if deleted.beyond_reach:
+        console.print("Beyond the reach of a purge:", style="bold")
+        for remnant in deleted.beyond_reach:
+            console.print(f"  {remnant.what}{':' if remnant.where else ''}")
+            for place in remnant.where[:MOST_LISTED]:
+                console.print(f"    {place}")
+            if remnant.where[MOST_LISTED:]:
+                console.print(
+                    f"    and {len(remnant.where) - MOST_LISTED:,} more, which --json lists"
+                )
+    elif deleted.models:
         console.print(f"These models learned from them: {', '.join(deleted.models)}")
 
 

@@ -16,6 +16,8 @@ from eigenslide.pipelines.embedding.work import Target
 from eigenslide.pipelines.encoders import RECOMMENDED, EncoderSpec, resolve_encoder
 from eigenslide.pipelines.settings import EmbedSettings, RecipeSettings, SlideSettings
 from eigenslide.pipelines.sources import Sources, discover
+from eigenslide.pipelines.sources.admitted import admitted
+from eigenslide.store.erased import Admission
 from eigenslide.store.errors import InputError, some_of
 from eigenslide.store.feature_set import FeatureSet
 from eigenslide.store.feature_store import FeatureStore, check_name, check_recipe
@@ -115,7 +117,7 @@ def recipe_of(encoder: EncoderSpec, tiling: Tiling) -> Recipe:
 
 
 def find_slides(source: str, settings: SlideSettings, *, tile_px: int) -> Sources:
-    return discover(
+    sources = discover(
         source,
         slide_mpp=settings.slide_mpp,
         slide_table=settings.slide_table,
@@ -124,14 +126,29 @@ def find_slides(source: str, settings: SlideSettings, *, tile_px: int) -> Source
         regions=settings.regions,
         tile_px=tile_px,
     )
+    return _without_erased(sources, settings)
+
+
+def _without_erased(sources: Sources, settings: SlideSettings) -> Sources:
+    """A job that names no feature set, such as a plain `predict`, keeps nothing of its slides."""
+    if not (named := getattr(settings, "features", None)):
+        return sources
+    store, held = FeatureStore.of(settings), set[str]()
+    names = {named} if isinstance(named, str) else set(named)
+    if names <= set(store.names()):
+        each = (store.open(name).slides() for name in names)
+        held = set.intersection(*({r.slide_id for r in rs if r.state != "failed"} for rs in each))
+    return admitted(sources, Admission(store.uri, held=held, readmit=settings.readmit))
 
 
 def embed_sources(
     sources: Sources, targets: Sequence[Target], settings: SlideSettings, *, started: float
 ) -> EmbedReport:
     """Bring each target up to date with the sources, reading each slide once."""
-    jobs = []
-    if passes := _passes(sources, targets):
+    jobs, passes = [], _passes(sources, targets)
+    if sources.admission:
+        sources.admission.commit()
+    if passes:
         with connected():
             for numbers, todos in passes.items():
                 jobs.append(run_job(todos, [targets[number] for number in numbers], settings))
@@ -157,6 +174,7 @@ def embed_sources(
         tiles_lost=sum(record.tiles_lost for record in done),
         no_tissue=[record.slide_id for record in records if record.state == "no tissue"],
         failures=[*sources.rejected, *failures],
+        erased=sorted(sources.admission.left_out) if sources.admission else [],
         ignored=sources.ignored,
         backends=sorted({record.backend for record in done}),
         masks=f"{targets[0].features.side_uri}/masks" if any(r.mpp for r in records) else None,

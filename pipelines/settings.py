@@ -24,6 +24,8 @@ class SlideSettings(WorkspaceSettings):
     """Each subfolder of the source holds one patient, and is named for them."""
     regions: Location | None = None
     """Folder of QuPath GeoJSON files, one per slide. Only tiles inside their regions are kept."""
+    readmit: bool = False
+    """Take the slides and patients that `store delete --purge` erased, which are left out."""
     weights: Location | None = None
     """Path or s3:// URI of the encoder's weights, in place of the hub's."""
     precision: Literal["auto", "fp32"] = "auto"

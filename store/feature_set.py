@@ -56,6 +56,8 @@ class FeatureSet:
         self._table, self._follows = table, tag is None
         self.inventory = Inventory(f"{self.side_uri}/inventory.json")
         self.outcomes = Outcomes(f"{self.side_uri}/outcomes")
+        self.deleted = Outcomes(f"{self.side_uri}/deleted")
+        """The slides that were deleted but not purged, so that a purge knows whose they were."""
         self.grouping = Grouping(f"{self.side_uri}/grouping.json")
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -177,6 +179,7 @@ class FeatureSet:
         self._require_unpinned()
         replace_slides(self.table, self.inventory, slide_ids=slide_ids, fragments=[])
         self.outcomes.delete(slide_ids)
+        self.grouping.drop(slide_ids)
 
     def reassign(self, patient_of: Mapping[str, str], *, corrected: bool = True) -> None:
         """Give slides to other patients, keeping their vectors."""
@@ -190,6 +193,7 @@ class FeatureSet:
             rows = self._rows(one_of("slide_id", [slide_id]), None).sort_by("tile")
             staged.append(self.stage([layout.tiles_in(rows, record)]))
         self.commit(staged)
+        self.grouping.drop(patient_of.keys())
 
     def refresh_indices(self) -> None:
         """Index the ids of new rows. Reads are right without this, but slower."""

@@ -1,7 +1,7 @@
 """Whose the slides are that were stored without a patient, as the tables of `tune` last said."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 from eigenslide.store.locations import read_file, write_file
 
@@ -18,3 +18,7 @@ class Grouping:
 
     def write(self, patient_of: Mapping[str, str]) -> None:
         write_file(self.uri, json.dumps(patient_of, ensure_ascii=False).encode())
+
+    def drop(self, slide_ids: Set[str]) -> None:
+        if not slide_ids.isdisjoint(patient_of := self.read()):
+            self.write({s: patient for s, patient in patient_of.items() if s not in slide_ids})

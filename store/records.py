@@ -67,3 +67,5 @@ class IngestReport(Frozen):
     tiles: int = 0
     no_tissue: list[str] = []
     failures: list[Failure] = []
+    erased: list[str] = []
+    """The slides that were left out because a purge erased them or their patient."""

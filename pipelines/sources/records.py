@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from eigenslide.store.erased import Admission
 from eigenslide.store.records import Failure
 
 
@@ -47,6 +48,8 @@ class Sources:
     """A table, a pattern or the folders say who the patients are."""
     folder: str | None = None
     """The source, if that is a folder."""
+    admission: Admission | None = None
+    """Knows the slides that were left out, or readmitted, after a purge."""
 
     @property
     def have_regions(self) -> bool:

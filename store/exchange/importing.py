@@ -1,5 +1,6 @@
 """The verb `import`."""
 
+from eigenslide.store.erased import Admission
 from eigenslide.store.errors import InputError
 from eigenslide.store.exchange.from_files import offer_files
 from eigenslide.store.exchange.from_table import offer_table
@@ -9,7 +10,7 @@ from eigenslide.store.exchange.patients import Patients
 from eigenslide.store.exchange.settings import ImportSettings
 from eigenslide.store.feature_store import FeatureStore, check_name
 from eigenslide.store.locations import absolute
-from eigenslide.store.records import IngestReport
+from eigenslide.store.records import IngestReport, SlideRecord
 from eigenslide.store.settings import verb
 from eigenslide.store.workspace import Workspace
 
@@ -34,6 +35,14 @@ def import_features(settings: ImportSettings) -> IngestReport:
         )
     patients.note_guesses()
     features = store.create(settings.features, offer.recipe)
-    report = ingest(offer, features, known)
+    held = {slide_id for slide_id, record in known.items() if record.state != "failed"}
+    admission = Admission(store.uri, held=held, readmit=settings.readmit)
+
+    def admits(record: SlideRecord) -> bool:
+        return admission.admits(record.slide_id, record.patient_id, lambda: record.digest)
+
+    report = ingest(offer, features, known, admits=admits)
+    admission.commit()
+    admission.note()
     features.outcomes.settle(uri, still_failing={record.slide_id for record in offer.failed})
-    return report
+    return report.model_copy(update={"erased": sorted(admission.left_out)})

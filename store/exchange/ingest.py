@@ -47,9 +47,22 @@ class Offer:
 
 
 def ingest(
-    offer: Offer, features: FeatureSet, known: Mapping[str, SlideRecord], *, may_move: bool = False
+    offer: Offer,
+    features: FeatureSet,
+    known: Mapping[str, SlideRecord],
+    *,
+    may_move: bool = False,
+    admits: Callable[[SlideRecord], bool] = lambda _: True,
 ) -> IngestReport:
-    """Bring a feature set up to date with a source. `may_move` is as for `needed`."""
+    """Bring a feature set up to date with a source. `may_move` is as for `needed`.
+
+    `admits` is asked about a slide before it is read, and again once its content is known.
+    """
+    offer = replace(
+        offer,
+        records=list(filter(admits, offer.records)),
+        failed=list(filter(admits, offer.failed)),
+    )
     selection = needed(offer.records, known, outdated=outdated, may_move=may_move)
     if selection.moved:
         features.reassign(selection.moved, corrected=False)
@@ -57,7 +70,8 @@ def ingest(
     outcomes = list(offer.failed)
 
     def stage(records: list[SlideRecord]) -> Staged:
-        return features.stage([_tiles(offer, features, record) for record in records])
+        read = (_tiles(offer, features, record) for record in records)
+        return features.stage([tiles for tiles in read if admits(tiles.record)])
 
     with track("Importing", total=len(selection.todo), unit="slides") as meter, threads() as pool:
         for staged in pool.map(stage, _packs(selection.todo, offer.recipe.width)):

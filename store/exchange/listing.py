@@ -85,7 +85,7 @@ def list_feature_files(uri: str) -> list[FeatureFile] | None:
 
 def _broken_links(entries: list[fs.FileInfo]) -> dict[str, str]:
     """Arrow's listing leaves them out."""
-    problems = {}
+    problems: dict[str, str] = {}
     for folder in (info.path for info in entries if info.type == fs.FileType.Directory):
         with os.scandir(folder) as inside:
             links = [entry.path for entry in inside if entry.is_symlink()]

@@ -31,6 +31,8 @@ class ImportSettings(WorkspaceSettings):
     """Regular expression that finds the patient's id in a slide's name."""
     slide_mpp: Mpp | None = None
     """Pixel size of the slides in µm, which turns STAMP's micrometres into pixels."""
+    readmit: bool = False
+    """Take the slides and patients that `store delete --purge` erased, which are left out."""
 
 
 @settings

@@ -1,43 +1,37 @@
 """Erasing slides from every file of a feature set."""
 
-from collections.abc import Iterator, Set
-from dataclasses import dataclass
+from collections.abc import Iterator
 from datetime import timedelta
 
 import lance
 from lance.file import LanceFileReader
 
 from eigenslide.store.feature_set import FeatureSet
-from eigenslide.store.identifiers import patient_id_of
+from eigenslide.store.feature_store import FeatureStore
 from eigenslide.store.lance_tables import open_table
-from eigenslide.store.locations import list_files, remove_file, remove_folder, storage_options
+from eigenslide.store.layout import SIDE_FOLDER
+from eigenslide.store.locations import (
+    is_remote,
+    list_files,
+    remove_file,
+    remove_folder,
+    storage_options,
+)
 from eigenslide.store.masks import mask_uri
+from eigenslide.store.records import SlideRecord
 from eigenslide.store.upkeep.clean import drop_old_versions, rewrite_thinned
-
-
-@dataclass(frozen=True)
-class Unwanted:
-    """The slides and patients that the user asked to delete."""
-
-    slides: Set[str]
-    patients: Set[str]
-
-    def covers(self, slide_id: str, patient_id: str) -> bool:
-        return slide_id in self.slides or not self.patients.isdisjoint(names_of(patient_id))
-
-
-def names_of(patient_id: str) -> set[str]:
-    """A stored id, and the patient that it stands for if it is a TCGA sample's."""
-    return {patient_id, patient_id_of(patient_id)}
+from eigenslide.store.upkeep.unwanted import Unwanted, grouped_slides
 
 
 class Traces:
     """Where slides and patients are on disk: in any version, deleted or never committed."""
 
     def __init__(self, features: FeatureSet, unwanted: Unwanted) -> None:
-        self.features = features
+        self.features, self._unwanted = features, unwanted
+        self._logs = features.outcomes, features.deleted
+        known = [*grouped_slides(features), *(r for log in self._logs for r in log.entries())]
         by_file = dict(_ids_by_file(features))
-        seen = _logged_ids(features).union(*filter(None, by_file.values()))
+        seen = {(r.slide_id, r.patient_id) for r in known}.union(*filter(None, by_file.values()))
         # A slide that was given to another patient is no longer this one's to erase.
         spared = {
             r.slide_id for r in features.slides() if not unwanted.covers(r.slide_id, r.patient_id)
@@ -46,12 +40,31 @@ class Traces:
         self.pairs = {pair for pair in seen if pair[0] in self.slides or unwanted.covers(*pair)}
         """Each slide and patient that must not appear together in any file."""
         self.files = {name for name, held in by_file.items() if held is None or held & self.pairs}
+        bare = self.pairs - {(r.slide_id, r.patient_id) for r in known if r.slide_id in self.slides}
+        self.records = [
+            *(record for record in known if record.slide_id in self.slides),
+            *(SlideRecord(slide_id=s, patient_id=p) for s, p in sorted(bare)),
+        ]
+        """What is known of those slides, under each patient that they have had."""
 
     def erase(self) -> list[str]:
         """Erase them, and return the tags that had to go because they held one of their files."""
         features = self.features
+        tags = self._erase_rows() if self.pairs or self.files else []
+        grouping = features.grouping.read()
+        features.grouping.drop({s for s, p in grouping.items() if self._unwanted.covers(s, p)})
+        # A killed job may leave the mask of a slide that has no record to say whose it is.
+        masks = {mask_uri(features.side_uri, record.slide_id) for record in features.slides()}
+        for file in list_files(f"{features.side_uri}/masks"):
+            if (uri := f"{features.side_uri}/masks/{file.base_name}") not in masks:
+                remove_file(uri)
+        return tags
+
+    def _erase_rows(self) -> list[str]:
+        features = self.features
         features.delete(self.slides)
-        features.outcomes.drop(lambda record: (record.slide_id, record.patient_id) in self.pairs)
+        for log in self._logs:
+            log.drop(lambda record: (record.slide_id, record.patient_id) in self.pairs)
         table = features.table()
         tags = [t for t in table.tags.list() if self.files & _data_files(table.checkout_version(t))]
         for tag in tags:
@@ -59,26 +72,31 @@ class Traces:
         # Indices hold ids, and a vector index a coarse copy of every vector.
         for index in table.describe_indices():
             table.drop_index(index.name)
-        for each in (features.table(), open_table(features.outcomes.uri)):
+        for each in (features.table(), *(open_table(log.uri) for log in self._logs)):
             if each is not None:
                 rewrite_thinned(each, deleted_share=0)
                 drop_old_versions(each, timedelta(0))
         for name in self.files - _data_files(features.table()):
             remove_file(f"{features.uri}/data/{name}")
-        for slide_id in self.slides:
-            remove_file(mask_uri(features.side_uri, slide_id))
         remove_folder(features.derived.uri)
         remove_folder(features.search_uri)
         features.refresh_indices()
         return sorted(tags)
 
 
+def remove_leftovers(store: FeatureStore) -> None:
+    """What interrupted jobs kept in order to resume, and their half-written files."""
+    side = f"{store.uri}/{SIDE_FOLDER}"
+    for folder in ("predictions", "checkpoints"):
+        remove_folder(f"{side}/{folder}")
+    # Only a disk has half-written files, so their paths are their URIs.
+    for file in [] if is_remote(side) else list_files(side):
+        if file.base_name.startswith(".") and file.extension == "partial":
+            remove_file(file.path)
+
+
 def _data_files(table: lance.LanceDataset) -> set[str]:
     return {file.path for fragment in table.get_fragments() for file in fragment.metadata.files}
-
-
-def _logged_ids(features: FeatureSet) -> set[tuple[str, str]]:
-    return {(record.slide_id, record.patient_id) for record in features.outcomes.entries()}
 
 
 def _ids_by_file(features: FeatureSet) -> Iterator[tuple[str, set[tuple[str, str]] | None]]:

@@ -88,7 +88,7 @@ class DeleteSettings(EachSetSettings):
     patient: Ids = ()
     """A patient's id. May be repeated."""
     purge: bool = False
-    """Also erase them from old versions and summaries. This removes the tags that hold them."""
+    """Erase them from the whole workspace and its old versions, and keep them out of later jobs."""
     whole_set: bool = False
     """Delete the feature set of --features, unless a registered model learned from it."""
 

@@ -111,6 +111,13 @@ def test_a_purge_leaves_no_byte_of_the_patient(tmp_path):
     vector = features.bag("private-patient").features[0]
     features.derived.put("first", ["secret-1"], vector)
     write_file(mask_uri(features.side_uri, "secret-1"), b"picture")
+    write_file(mask_uri(features.side_uri, "secret-4"), b"of a job that was killed")
+    for left in (
+        "predictions/job/set.lance/rows",
+        "checkpoints/key/ray/log",
+        "sets/set/.0.partial",
+    ):
+        write_file(f"{features.store_uri}/_eigenslide/{left}", b"private-patient")
     eigenslide.store_tag("with", workspace=tmp_path)
     others = features.bag("ann").features
     secrets = (b"secret-", b"private-patient", vector.tobytes())

@@ -1,0 +1,1 @@
+"""Erasing patients from all that a workspace holds beside its store."""

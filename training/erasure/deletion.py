@@ -1,0 +1,181 @@
+"""The verb `store delete`, which must know what the workspace made of the store's patients."""
+
+from collections.abc import Iterable, Mapping, Sequence, Set
+
+from eigenslide.store.erased import Erased, content_mark, patient_mark, slide_mark
+from eigenslide.store.errors import EigenslideError, InputError, some_of
+from eigenslide.store.feature_set import FeatureSet
+from eigenslide.store.feature_store import FeatureStore
+from eigenslide.store.identifiers import content_of
+from eigenslide.store.locations import remove_folder
+from eigenslide.store.recipe import Frozen
+from eigenslide.store.records import SlideRecord
+from eigenslide.store.settings import verb
+from eigenslide.store.upkeep.purge import Traces, remove_leftovers
+from eigenslide.store.upkeep.settings import DeleteSettings
+from eigenslide.store.upkeep.unwanted import Unwanted, grouped_slides, names_of, unwanted_in
+from eigenslide.store.workspace import Workspace
+from eigenslide.training.dependants import models_of, models_trained_on
+from eigenslide.training.erasure import remnants
+from eigenslide.training.erasure.documents import Editor
+from eigenslide.training.erasure.mentions import Mentions
+from eigenslide.training.erasure.records import Records
+from eigenslide.training.erasure.remnants import Remnant
+
+BySet = Mapping[FeatureSet, Sequence[SlideRecord]]
+
+
+class Deleted(Frozen):
+    slides: dict[str, list[str]]
+    """For each feature set, the slides that were deleted."""
+    purged: bool
+    tags_removed: list[str] = []
+    models: list[str] = []
+    """The registered versions that learned from them."""
+    files_rewritten: list[str] = []
+    """MLflow's tables, findings and reports."""
+    files_removed: list[str] = []
+    """Reports, heatmaps and server jobs."""
+    beyond_reach: list[Remnant] = []
+
+
+@verb(DeleteSettings)
+def store_delete(settings: DeleteSettings) -> Deleted:
+    """Delete slides or patients from every feature set, or from the one that is named."""
+    store, workspace = FeatureStore.of(settings), Workspace.of(settings)
+    asked = Unwanted(set(settings.slide), set(settings.patient))
+    if settings.whole_set == bool(asked.slides or asked.patients):
+        raise InputError("say what to delete: --slide, --patient, or --features with --whole-set")
+    if settings.whole_set:
+        return _delete_set(store, settings.features, workspace)
+    names = [features.name for features in store.open_each(settings.features)]
+    every = unwanted_in(store.open_each(None), asked)
+    unwanted = {features: own for features, own in every.items() if features.name in names}
+    held = {features: grouped_slides(features) for features in every}
+    if settings.purge:
+        return _purge(store, workspace, asked, unwanted, held)
+    gone = {f: [r for r in held[f] if r.slide_id in own.slides] for f, own in unwanted.items()}
+    found = [record for records in gone.values() for record in records]
+    unknown = _unknown(asked, found)
+    _refuse([*unknown.slides, *unknown.patients])
+    gone = {features: records for features, records in gone.items() if records}
+    models = _models(workspace, gone, found)
+    for features, records in gone.items():
+        features.deleted.add(records)
+        features.delete({record.slide_id for record in records})
+    slides = {features.name: [r.slide_id for r in records] for features, records in gone.items()}
+    return Deleted(slides=slides, purged=False, models=models)
+
+
+def _purge(
+    store: FeatureStore,
+    workspace: Workspace,
+    asked: Unwanted,
+    unwanted: Mapping[FeatureSet, Unwanted],
+    held: BySet,
+) -> Deleted:
+    traces = {features: Traces(features, own) for features, own in unwanted.items()}
+    gone = {features: found.records for features, found in traces.items() if found.pairs}
+    all_gone = [record for records in gone.values() for record in records]
+    left = {
+        f: [r for r in records if f not in traces or r.slide_id not in traces[f].slides]
+        for f, records in held.items()
+    }
+    slides = set(asked.slides).union(*(found.slides for found in traces.values()))
+    editor = _editor(asked.patients, slides, all_gone, left)
+
+    def is_on_record(name: str) -> bool:
+        """A patient of the label table may have no slide, and still be named in a run."""
+        alone = _editor({name}, set(), [], left)
+        return bool(Records(workspace, alone, slides={name}, sets=store.names()))
+
+    erased = Erased(store.uri)
+    marks, unknown = erased.marks(), _unknown(asked, all_gone)
+    strangers = [patient for patient in unknown.patients if patient_mark(patient) not in marks]
+    _refuse(
+        [slide for slide in unknown.slides if slide_mark(slide) not in marks]
+        + [patient for patient in strangers if not is_on_record(patient)]
+    )
+
+    records = Records(workspace, editor, slides=slides, sets=store.names())
+    known = remnants.in_store(left, all_gone, Unwanted(slides, asked.patients))
+    try:
+        models = [] if records.outage else _models(workspace, traces, all_gone, also=asked.patients)
+    except EigenslideError as error:
+        models, known["Models that may have learned from them, but can't be read"] = (
+            [],
+            [str(error)],
+        )
+    erased.add([*map(patient_mark, asked.patients), *map(slide_mark, slides)])
+    erased.add({content_mark(record.digest) for record in all_gone if record.digest})
+    # The store goes last: it alone knows their slides, should this have to be run again.
+    rewritten, removed = records.erase()
+    remove_folder(str(workspace.root / "search"))
+    remove_leftovers(store)
+    tags = [f"{features.name}@{tag}" for features, found in traces.items() for tag in found.erase()]
+    known["Models whose weights learned from them, and that keep hashes of their ids"] = models
+    known["Patients of whom the store knows no slide; name any that it holds with --slide"] = (
+        sorted(strangers)
+    )
+    known |= remnants.in_workspace(workspace, editor.named, records)
+    return Deleted(
+        slides={features.name: sorted(traces[features].slides) for features in gone},
+        purged=True,
+        tags_removed=tags,
+        models=models,
+        files_rewritten=rewritten,
+        files_removed=removed,
+        beyond_reach=remnants.listed(known, workspace),
+    )
+
+
+def _editor(
+    patients: Set[str], slides: Set[str], gone: Sequence[SlideRecord], left: BySet
+) -> Editor:
+    """A patient's id goes if it was asked for, or with their last slide."""
+    records = [record for own in left.values() for record in own]
+    staying = {name for record in records for name in names_of(record.patient_id)}
+    owners = {name for record in gone for name in names_of(record.patient_id)}
+    named = set(patients) | ((owners | slides) - staying)
+    kept = staying | {record.slide_id for record in records}
+    return Editor(Mentions(named, kept), Mentions(named | owners | slides, kept))
+
+
+def _unknown(asked: Unwanted, found: Sequence[SlideRecord]) -> Unwanted:
+    slides = {record.slide_id for record in found}
+    patients = {name for record in found for name in names_of(record.patient_id)}
+    # A slide that was stored without a patient answers to its own id, whoever's it is.
+    return Unwanted(asked.slides - slides, asked.patients - patients - slides)
+
+
+def _refuse(unknown: Sequence[str]) -> None:
+    if unknown:
+        raise InputError(f"the store holds no {some_of(sorted(unknown))}, so nothing was deleted")
+
+
+def _models(
+    workspace: Workspace,
+    sets: Iterable[FeatureSet],
+    records: Sequence[SlideRecord],
+    *,
+    also: Iterable[str] = (),
+) -> list[str]:
+    patients = {record.patient_id for record in records}.union(also)
+    contents = {content_of(record.digest) for record in records}
+    return sorted(
+        uri
+        for features in sets
+        for uri in models_trained_on(workspace, features.name, patients=patients, contents=contents)
+    )
+
+
+def _delete_set(store: FeatureStore, name: str | None, workspace: Workspace) -> Deleted:
+    if name is None:
+        raise InputError("--whole-set needs the set's name in --features")
+    features = store.open(name)
+    if models := models_of(workspace, name):
+        raise InputError(f"{some_of(models)} learned from {name!r}; delete those versions first")
+    slides = [record.slide_id for record in features.slides()]
+    remove_folder(features.side_uri)
+    remove_folder(features.uri)
+    return Deleted(slides={name: slides}, purged=True)
