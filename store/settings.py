@@ -6,7 +6,8 @@ import nothing heavy, because `--help` loads them all.
 """
 
 import os
-from collections.abc import Callable
+import reprlib
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, field
 from functools import wraps
 from inspect import Parameter, Signature
@@ -23,6 +24,10 @@ from eigenslide.store.outages import storage_errors
 P = ParamSpec("P")
 S = TypeVar("S")
 R = TypeVar("R")
+
+_MAX_PROBLEMS_SHOWN = 10
+_BRIEF = reprlib.Repr()
+_BRIEF.maxlevel, _BRIEF.maxstring, _BRIEF.maxother = 2, 200, 200
 
 _PATH_AS_TEXT = BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)
 
@@ -48,12 +53,7 @@ _STRICT = ConfigDict(
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 def settings(cls: type[S]) -> type[S]:
     """Make `cls` a validated, frozen dataclass."""
-    bases = (getattr(base, "__pydantic_fields__", {}) for base in reversed(cls.__bases__))
-    inherited = {name: info for fields in bases for name, info in fields.items()}
-    # Pydantic reads the help under a class's own fields only.
-    for name, info in dataclass(cls, frozen=True, config=_STRICT).__pydantic_fields__.items():
-        if name in inherited and not info.description:
-            info.description = inherited[name].description
+    dataclass(cls, frozen=True, config=_STRICT)
     return cls
 
 
@@ -72,6 +72,12 @@ def fields_of(declared: Any) -> dict[str, FieldInfo]:
     """A settings class's fields: positional ones first, and those that every verb shares last."""
     shared = {"workspace", "store"}
     fields = declared.__pydantic_fields__.items()
+    # Pydantic reads the help under a class's own fields only, and anew when it is first used.
+    for base in declared.__mro__[1:]:
+        inherited = vars(base).get("__pydantic_fields__", {})
+        for name, info in fields:
+            if name in inherited and not info.description:
+                info.description = inherited[name].description
     return dict(sorted(fields, key=lambda item: (bool(item[1].kw_only), item[0] in shared)))
 
 
@@ -101,6 +107,18 @@ def signature_of(declared: Any) -> Signature:
     )
 
 
+def given_once(pairs: Iterable[tuple[str, S]]) -> dict[str, S]:
+    """Values by name. A name with two different values is refused, since one would be lost."""
+    values: dict[str, S] = {}
+    for name, value in pairs:
+        if (first := values.setdefault(name, value)) != value:
+            raise InputError(
+                f"{name:.200} is given twice, as {_BRIEF.repr(first)} and {_BRIEF.repr(value)}; "
+                "give it once"
+            )
+    return values
+
+
 def validated(declared: Callable[P, S], *args: P.args, **kwargs: P.kwargs) -> S:
     """Build settings, or raise an `InputError` that names each wrong one."""
     try:
@@ -108,7 +126,7 @@ def validated(declared: Callable[P, S], *args: P.args, **kwargs: P.kwargs) -> S:
     except ValidationError as error:
         names = list(signature_of(declared).parameters)
         problems = []
-        for problem in error.errors():
+        for problem in error.errors()[:_MAX_PROBLEMS_SHOWN]:
             where = next(iter(problem["loc"]), "settings")
             name = names[where] if isinstance(where, int) else where
             if problem["type"] == "unexpected_keyword_argument":
@@ -116,7 +134,8 @@ def validated(declared: Callable[P, S], *args: P.args, **kwargs: P.kwargs) -> S:
             elif problem["type"] == "missing":
                 problems.append(f"{name} is required")
             else:
-                problems.append(f"{name} can't be {problem['input']!r}: {problem['msg'].lower()}")
+                advice = problem["msg"].removeprefix("Value error, ")
+                problems.append(f"{name} can't be {_BRIEF.repr(problem['input'])}: {advice}")
         raise InputError("; ".join(problems)) from None
 
 

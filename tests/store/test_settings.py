@@ -1,0 +1,22 @@
+from typing import Annotated, Literal
+
+import pytest
+from pydantic import Field
+
+from eigenslide.store.errors import InputError
+from eigenslide.store.settings import settings, validated
+
+
+@settings
+class Example:
+    architecture: Literal["A", "B"] = "A"
+    name: Annotated[str, Field(pattern=r"^[A-Z]\S*$")] = "N"
+
+
+@pytest.mark.parametrize(
+    ("given", "advice"), [({"architecture": "a"}, "'A' or 'B'"), ({"name": "n"}, r"^[A-Z]\S*$")]
+)
+def test_advice_keeps_its_letter_case(given, advice):
+    with pytest.raises(InputError) as refusal:
+        validated(Example, **given)
+    assert advice in str(refusal.value)
