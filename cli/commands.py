@@ -28,6 +28,8 @@ class Command:
     """The verb's name in the `eigenslide` namespace."""
     display: str
     """A module of this folder, and the function in it that shows the verb's result."""
+    keeps_log: bool = False
+    """Whether its messages are events, each of which counts, rather than notes to be said once."""
 
     @property
     def verb(self) -> str:
@@ -62,7 +64,7 @@ COMMANDS = [
     Command("compare", CompareSettings, "compare", "show_comparison:show_comparison"),
     Command("predict", PredictSettings, "predict", "show_predict:show_predictions"),
     Command("heatmap", HeatmapSettings, "heatmap", "show_serving:show_heatmaps"),
-    Command("serve", ServeSettings, "serve", "show_serving:show_served"),
+    Command("serve", ServeSettings, "serve", "show_serving:show_served", keeps_log=True),
     Command("models list", versions.ListSettings, "models_list", "show_models:show_versions"),
     Command(
         "models promote", versions.PromoteSettings, "models_promote", "show_models:show_promotion"

@@ -68,7 +68,7 @@ def _callback(command: Command) -> Any:
 
 
 def _run(command: Command, flags: dict[str, Any], *, as_json: bool) -> None:
-    _show_only_our_notes()
+    _show_only_our_notes(once=not command.keeps_log)
     try:
         with redirect_stdout(sys.stderr):
             result = pkgutil.resolve_name(command.verb)(**values_from(flags, command.settings))
@@ -110,23 +110,33 @@ def _stop(message: str, status: int, as_json: bool) -> NoReturn:
 
 
 class _Notes(logging.Handler):
-    """Prints above any progress bar, and says nothing twice."""
+    """Prints above any progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from eigenslide.store.progress import console
+
+        console.print(self.format(record), soft_wrap=True)
+
+
+class _Unsaid(logging.Filter):
+    """Steps of one command may read the same table, and would each remark on it."""
 
     def __init__(self) -> None:
         super().__init__()
         self._said: set[str] = set()
 
-    def emit(self, record: logging.LogRecord) -> None:
-        from eigenslide.store.progress import console
-
-        if (note := self.format(record)) not in self._said:
-            self._said.add(note)
-            console.print(note, soft_wrap=True)
+    def filter(self, record: logging.LogRecord) -> bool:
+        is_new = (note := record.getMessage()) not in self._said
+        self._said.add(note)
+        return is_new
 
 
-def _show_only_our_notes() -> None:
+def _show_only_our_notes(*, once: bool) -> None:
     if not sys.warnoptions:
         warnings.simplefilter("ignore")
+    handler = _Notes()
+    if once:
+        handler.addFilter(_Unsaid())
     notes = logging.getLogger("eigenslide")
     notes.setLevel(logging.INFO)
-    notes.handlers, notes.propagate = [_Notes()], False
+    notes.handlers, notes.propagate = [handler], False
