@@ -48,6 +48,24 @@ def test_bad_input_exits_with_2_and_one_line(tmp_path, arguments, cause):
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--target b", "--target is given twice, as 'a' and 'b'; give it once"),
+        ("--workspace x --workspace y", "--workspace is given twice"),
+        ("--report --no-report", "--report is given twice"),
+        ("--set C=1 --set C=2", "--set C is given twice, as '1' and '2'; give it once, with comm"),
+        ("--factor a=0.1 --factor a=0.2", "--factor a is given twice"),
+        ("--target a --no-report --no-report --positive x --positive y", "no table"),
+    ],
+)
+def test_a_repeated_flag_loses_no_value(tmp_path, flags, cause):
+    words = f"tune --features f --labels t.csv --model m --target a {flags}".split()
+    finished = run_command(*words, cwd=tmp_path)
+    assert finished.returncode == 2
+    assert cause in finished.stderr
+
+
 def test_ctrl_c_stops_cleanly_and_the_rerun_resumes(tmp_path, tiny_encoder):
     (tmp_path / "slides").mkdir()
     write_synthetic_slide(tmp_path / "slide.svs", seed=0, planted=False)

@@ -10,11 +10,17 @@ from eigenslide.pipelines.embed import feature_set_names
 from eigenslide.pipelines.settings import EmbedSettings
 from eigenslide.store.errors import InputError, some_of
 from eigenslide.store.locations import is_remote
-from eigenslide.store.settings import WorkspaceSettings, fields_of, is_location, validated
+from eigenslide.store.settings import (
+    WorkspaceSettings,
+    fields_of,
+    given_once,
+    is_location,
+    validated,
+)
 from eigenslide.training.settings import TuneSettings
 
 SECTIONS = {"embed": EmbedSettings, "tune": TuneSettings}
-LARGEST_FILE_BYTES = 2**20
+MAX_STUDY_BYTES = 100_000
 
 
 @dataclass(frozen=True)
@@ -23,14 +29,39 @@ class Study:
     tune: TuneSettings
 
 
+class _TooLargeError(Exception):
+    pass
+
+
 class _TextLoader(yaml.BaseLoader):
     """Keeps `007` and `no` as text, for the settings to convert, and refuses a repeated key."""
 
+    def __init__(self, content: bytes) -> None:
+        super().__init__(content)
+        self._size = 0
+        self._sizes: dict[yaml.Node | None, int] = {}
+
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+        """Counts an alias as all that it stands for, since aliases of aliases multiply."""
+        before = self._size
+        node = super().compose_node(parent, index)
+        text = node.value if isinstance(node, yaml.ScalarNode) else ""
+        self._size += self._sizes.get(node, 1 + len(text))
+        self._sizes[node] = self._size - before
+        if self._size > MAX_STUDY_BYTES:
+            raise _TooLargeError
+        return node
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        if repeated := [key for number, key in enumerate(keys) if key in keys[:number]]:
-            raise yaml.YAMLError(f"{repeated[0]!r} is given twice")
-        return super().construct_mapping(node, deep)
+        mapping = super().construct_mapping(node, deep)
+        seen = set()
+        for key, _ in node.value:
+            if key.value in seen:
+                raise yaml.YAMLError(
+                    f"{key.value!r} is given twice; remove it from line {key.start_mark.line + 1}"
+                )
+            seen.add(key.value)
+        return mapping
 
 
 def read_study(location: str, where: WorkspaceSettings) -> Study:
@@ -56,10 +87,16 @@ def read_study(location: str, where: WorkspaceSettings) -> Study:
 def _load(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise InputError(f"there is no study file {str(path)!r}; `eigenslide init` writes one")
-    if path.stat().st_size > LARGEST_FILE_BYTES:
-        raise InputError(f"{path} is over 1 MB, so it is no study file")
+    too_large = (
+        f"{path} is over the limit for a study file ({MAX_STUDY_BYTES // 1000} kB, with its "
+        "aliases written out); `eigenslide init` shows what belongs in one"
+    )
+    if path.stat().st_size > MAX_STUDY_BYTES:
+        raise InputError(too_large)
     try:
         sections = yaml.load(path.read_bytes(), _TextLoader)
+    except _TooLargeError:
+        raise InputError(too_large) from None
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(sections, dict):
@@ -74,7 +111,12 @@ def _load(path: Path) -> dict[str, Any]:
 def _section(given: object, name: str, declared: Any, path: Path) -> dict[str, Any]:
     if not isinstance(given, dict):
         raise InputError(f"{path} needs a section {name} with its settings; see `eigenslide init`")
-    values = {k.replace("-", "_"): v for k, v in given.items() if v not in ("", "~", "null")}
+    try:
+        values = given_once(
+            (k.replace("-", "_"), v) for k, v in given.items() if v not in ("", "~", "null")
+        )
+    except InputError as error:
+        raise InputError(f"{path}, under {name}: {error}") from None
     if flags := values.keys() & fields_of(WorkspaceSettings).keys():
         raise InputError(f"{path}, under {name}: pass {min(flags)} as the flag --{min(flags)}")
     for key, info in fields_of(declared).items():

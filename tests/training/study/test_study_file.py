@@ -9,6 +9,7 @@ from eigenslide.training.study.study_file import read_study
 
 EMBED = "embed: {source: slides, features: f, encoder: resnet18}\n"
 TUNE = "tune: {labels: s3://bucket/t.csv, target: msi, model: m, positive: [007, no]}\n"
+ALIAS_BOMB = "[&a0 [x, x], " + ", ".join(f"&a{n + 1} [*a{n}, *a{n}]" for n in range(60)) + "]"
 
 
 def read(path, text=None):
@@ -45,8 +46,29 @@ def test_paths_start_at_the_file_and_values_stay_text(tmp_path):
         (EMBED.replace("features", "feature") + TUNE, "under embed: there is no setting 'feature'"),
         (EMBED + "tune: {labels: t.csv, model: m}", "under tune: target is required"),
         ("embed: [", "not valid YAML"),
+        ("embed: " + "[" * 50_000, "not valid YAML"),
+        ("embed: &a [*a]", "not valid YAML"),
+        ("embed: {[a]: b}", "not valid YAML"),
+        (EMBED + "tune: {set: {C: 1, C: 2}}", "'C' is given twice; remove it from line 2"),
+        ("embed: {tile-px: 1, tile_px: 2}", "tile_px is given twice, as '1' and '2'"),
+        (EMBED + TUNE.replace("msi", ALIAS_BOMB), "over the limit"),
+        (f"embed: [&a {'x' * 50_000}, *a, *a]", "over the limit"),
+        ("embed:\n" + "".join(f" k{n}:\n" for n in range(100_000)), "over the limit"),
     ],
+    ids=lambda value: value[:40],
 )
 def test_a_wrong_file_is_refused_by_its_cause(tmp_path, text, cause):
     with pytest.raises(InputError, match=cause):
         read(tmp_path / "study.yaml", text)
+
+
+def test_an_alias_stands_for_its_value(tmp_path):
+    text = EMBED.replace("features: f", "features: &name crc") + TUNE.replace("l: m", "l: *name")
+    assert read(tmp_path / "study.yaml", text).tune.model == "crc"
+
+
+def test_a_flood_of_wrong_settings_gives_a_short_message(tmp_path):
+    keys = "".join(f", k{n}: 1" for n in range(2000))
+    with pytest.raises(InputError, match=r"can't be \['x', ") as refusal:
+        read(tmp_path / "study.yaml", EMBED + f"tune: {{target: [{'x,' * 9000}]{keys}}}")
+    assert len(str(refusal.value)) < 10_000
