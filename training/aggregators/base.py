@@ -49,7 +49,7 @@ class Aggregator(ABC, Generic[S]):
         self.n_classes = n_classes
 
     @classmethod
-    def search_space(cls, given: Set[str]) -> Mapping[str, Sequence[object]]:
+    def search_space(cls, given: Set[str], *, n_classes: int) -> Mapping[str, Sequence[object]]:
         """The grid, for a user who gives values for these settings."""
         return cls.grid
 

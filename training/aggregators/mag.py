@@ -46,10 +46,19 @@ class Mag(Aggregator[MagSettings]):
     takes = "probabilities"
     native_threshold = 0.5
 
+    def __init__(self, settings: MagSettings, *, width: int, n_classes: int) -> None:
+        super().__init__(settings, width=width, n_classes=n_classes)
+        if n_classes > 2 and settings.positive_weight != "balanced":
+            raise InputError(
+                f"positive_weight needs two classes, but there are {n_classes}; leave it out"
+            )
+
     @classmethod
-    def search_space(cls, given: Set[str]) -> Mapping[str, Sequence[object]]:
+    def search_space(cls, given: Set[str], *, n_classes: int) -> Mapping[str, Sequence[object]]:
         """A fully stated SVM is meant for the paper's ten bins, unless `bins` is given too."""
-        return {} if given >= {"kernel", "C", "positive_weight"} else cls.grid
+        if given >= {"kernel", "C", "positive_weight"}:
+            return {}
+        return cls.grid if n_classes == 2 else {**cls.grid, "positive_weight": ("balanced",)}
 
     @property
     def summary(self) -> Histogram:
@@ -119,8 +128,4 @@ class Mag(Aggregator[MagSettings]):
         positive = self.settings.positive_weight
         if positive == "balanced":
             return balanced
-        if self.n_classes > 2:
-            raise InputError(
-                f"positive_weight needs two classes, but there are {self.n_classes}; leave it out"
-            )
         return np.array([1 - positive, positive])

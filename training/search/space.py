@@ -26,7 +26,7 @@ def configurations(
     }[recipe.holds]
     kinds = {name: registry.aggregator_class(name) for name in names or defaults}
     _refuse_mismatches(kinds, recipe)
-    grids = _grids(kinds, chosen)
+    grids = _grids(kinds, chosen, n_classes)
     count = sum(math.prod(map(len, grid.values())) for grid in grids.values())
     if count > MOST_CONFIGURATIONS:
         raise InputError(
@@ -69,7 +69,7 @@ def _refuse_mismatches(kinds: Mapping[str, type[Aggregator[Any]]], recipe: Recip
 
 
 def _grids(
-    kinds: Mapping[str, type[Aggregator[Any]]], chosen: Mapping[str, object]
+    kinds: Mapping[str, type[Aggregator[Any]]], chosen: Mapping[str, object], n_classes: int
 ) -> dict[str, dict[str, Sequence[object]]]:
     given: dict[str, dict[str, Sequence[object]]] = {name: {} for name in kinds}
     known = {name: [field.name for field in fields(kind.Settings)] for name, kind in kinds.items()}
@@ -82,7 +82,10 @@ def _grids(
             raise InputError(f"--set names {key!r}, which no searched aggregator has: {has}")
         for name in takers:
             given[name][setting] = _values(key, chosen[key])
-    return {name: {**kinds[name].search_space(own.keys()), **own} for name, own in given.items()}
+    return {
+        name: {**kinds[name].search_space(own.keys(), n_classes=n_classes), **own}
+        for name, own in given.items()
+    }
 
 
 def _values(key: str, given: object) -> Sequence[object]:

@@ -22,9 +22,8 @@ def test_the_probability_is_the_logistic_of_the_svm_margin(kernel):
 
 
 def test_a_positive_weight_needs_two_classes():
-    model = small("mag", n_classes=3, positive_weight=0.9)
     with pytest.raises(InputError, match="needs two classes"):
-        fit(model, *planted_cohort(model, 6, seed=0)[:2])
+        small("mag", n_classes=3, positive_weight=0.9)
 
 
 def read_rows(path):

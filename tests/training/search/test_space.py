@@ -1,7 +1,9 @@
+import numpy as np
 import pytest
-from tuning_cohorts import RECIPE
+from tuning_cohorts import RECIPE, tune_here, write_cohort
 
 from eigenslide.store.errors import InputError
+from eigenslide.store.recipe import Recipe
 from eigenslide.training.search.space import configurations
 
 
@@ -34,3 +36,15 @@ def test_set_fixes_or_searches_a_setting_wherever_it_exists():
 def test_a_wrong_setting_is_named(chosen, message):
     with pytest.raises(InputError, match=message):
         configurations(["mean"], chosen, RECIPE, 2)
+
+
+def test_the_default_search_takes_tile_probabilities_of_three_classes(tmp_path):
+    labels, rng = np.arange(45) % 3, np.random.default_rng(0)
+    bags = [rng.dirichlet(1 + 2 * np.eye(3)[label], 20) for label in labels]
+    recipe = Recipe(width=3, imported={"from": "synthetic"}, holds="probabilities")
+    cohort = write_cohort(tmp_path, bags, labels, recipe=recipe)
+    report = tune_here(cohort, aggregator=(), folds=3, bootstraps=50, report=True)
+    assert report.cv.auroc > 0.95
+    assert report.fits_reused == 3 * (2 + 18)
+    with pytest.raises(InputError, match="positive_weight needs two classes"):
+        configurations(["mag"], {"positive_weight": 0.9}, recipe, 3)
