@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 from scipy.special import expit
 
+from eigenslide.store.errors import InputError
 from eigenslide.store.settings import settings
 from eigenslide.training.aggregators.base import Aggregator
 from eigenslide.training.aggregators.summaries import Mean
@@ -33,6 +34,8 @@ class Odd(Aggregator):
     def fit(self, bags, labels, *, seed, device="cpu"):
         if self.settings.mode == "raise":
             raise ZeroDivisionError("on request")
+        if self.settings.mode == "refuse":
+            raise InputError("refused on request")
         if self.settings.mode == "die":
             os._exit(1)
         rows = np.array([bag[0] for bag in bags])

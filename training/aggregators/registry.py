@@ -46,6 +46,12 @@ def aggregator_class(name: str) -> type[Aggregator[Any]]:
         raise InputError(
             f"{name!r} is not an aggregator; subclass {Aggregator.__module__}.Aggregator"
         )
+    if "__main__" in (found.__module__, path.partition(":")[0]):
+        raise InputError(
+            f"aggregator {name!r} belongs to the running script or notebook, which neither Ray's "
+            "workers nor a later `predict` can import; move it to a module of its own, such as "
+            f"lab_models.py, and name it lab_models:{found.__name__}"
+        )
     missing = {
         *found.__abstractmethods__,
         *(a for a in ("name", "Settings") if not hasattr(found, a)),

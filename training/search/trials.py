@@ -11,11 +11,12 @@ import traceback
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import ray
-from ray import tune
-from ray.exceptions import RayTaskError
+from ray import cloudpickle, tune
+from ray.exceptions import RayActorError, RayTaskError
 from ray.tune.experiment import Trial
 from ray.tune.search import Searcher
 
@@ -28,6 +29,7 @@ from eigenslide.training.search.plans import Plan, outstanding
 from eigenslide.training.search.summaries import Summaries
 
 RETRIES_AFTER_A_CRASH = 2
+_KILLED_FOR_MEMORY = "OutOfMemoryError"
 
 
 def run_trials(plan: Plan, ledger: Ledger, *, gpus: float, slots: int, budget_bytes: float) -> None:
@@ -121,15 +123,34 @@ class _Recorder(tune.Callback):
     def on_trial_error(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
-        error = trial.get_pickled_error()
+        error = _last_error(trial)
         if isinstance(error, RayTaskError) and isinstance(error.cause, EigenslideError | OSError):
             raise error.cause
         name = self._ledger.job.configurations[trial.config["configuration"]].aggregator
-        cause = error.cause if isinstance(error, RayTaskError) else "it died, perhaps out of memory"
         raise JobError(
-            f"a worker failed {RETRIES_AFTER_A_CRASH + 1} times to fit {name!r}: {cause}. "
-            "Finished fits are kept, so a rerun, with a lower --memory-gb if need be, resumes"
+            f"a worker failed {RETRIES_AFTER_A_CRASH + 1} times to fit {name!r}: "
+            f"{_cause(error, Path(trial.error_file or os.devnull).read_text())}. "
+            "Finished fits are kept, so a rerun resumes"
         )
+
+
+def _last_error(trial: Trial) -> object:
+    """`Trial.get_pickled_error` looks in the storage, where the file arrives only later."""
+    file = trial.pickled_error_file
+    return cloudpickle.loads(Path(file).read_bytes()) if file else None
+
+
+def _cause(error: object, error_log: str) -> str:
+    if _KILLED_FOR_MEMORY in error_log:
+        return "Ray stopped it because its node ran out of memory; lower --memory-gb"
+    if isinstance(error, RayTaskError):
+        return f"{type(error.cause).__name__}: {error.cause}"
+    if isinstance(error, RayActorError) and error.actor_init_failed:
+        return f"it couldn't start ({str(error).strip().splitlines()[-1]})"
+    return (
+        "its process ended without an error, as when code exits or crashes in a native library, "
+        "or is killed from outside; Ray's logs or the system's (dmesg) say which"
+    )
 
 
 @contextmanager

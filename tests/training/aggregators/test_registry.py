@@ -55,6 +55,13 @@ def test_a_wrong_setting_is_named(name, key, value):
         aggregator_class(name).configure({key: value})
 
 
+def test_a_class_of_the_running_script_is_refused_with_the_fix(monkeypatch):
+    mine = type("Mine", (aggregator_class("mean"),), {"__module__": "__main__"})
+    monkeypatch.setattr(sys.modules["__main__"], "Mine", mine, raising=False)
+    with pytest.raises(InputError, match=r"running script or notebook.* name it lab_models:Mine"):
+        aggregator_class("__main__:Mine")
+
+
 def test_vectors_are_refused_where_probabilities_are_needed():
     cls = aggregator_class("mag")
     with pytest.raises(InputError, match="needs tile probabilities"):

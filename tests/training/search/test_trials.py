@@ -1,0 +1,38 @@
+"""What a search says of a worker that fails, on real Ray."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import odd_aggregators
+import pytest
+from tuning_cohorts import shifted_bags, write_cohort
+
+from eigenslide import tune
+from eigenslide.pipelines.cluster import connected
+from eigenslide.store.errors import InputError, JobError
+
+pytestmark = pytest.mark.slow
+
+LABELS = np.arange(20) % 2
+
+
+@pytest.fixture(scope="module")
+def search(tmp_path_factory, private_cache):
+    cohort = write_cohort(tmp_path_factory.mktemp("odd"), shifted_bags(LABELS, 5, shift=1), LABELS)
+    options = {"model": "m", "aggregator": "odd_aggregators:Odd", "folds": 2, **cohort}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(odd_aggregators.__file__).parent), prepend=os.pathsep)
+        with connected():
+            yield lambda mode: tune(**options, set={"mode": mode})
+
+
+def test_a_workers_own_error_reaches_the_user(search):
+    with pytest.raises(InputError, match="refused on request"):
+        search("refuse")
+
+
+def test_a_worker_that_exits_is_not_called_out_of_memory(search):
+    with pytest.raises(JobError, match="its process ended without an error") as failure:
+        search("die")
+    assert "memory" not in str(failure.value)
