@@ -59,7 +59,8 @@ def _clean(features: FeatureSet, age: timedelta) -> int:
             rewrite_thinned(features.table(), deleted_share=0.1)
         features.inventory.save(features.table())
     tables = [features.table(), open_table(features.outcomes.uri)]
-    return sum(drop_old_versions(table, age) for table in tables if table is not None)
+    freed = sum(drop_old_versions(table, age) for table in tables if table is not None)
+    return freed + features.derived.remove_outdated(age)
 
 
 def rewrite_thinned(table: lance.LanceDataset, *, deleted_share: float) -> None:

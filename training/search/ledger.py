@@ -1,7 +1,5 @@
 """Finished fits, each in a file named for everything that determines it."""
 
-import hashlib
-import inspect
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -14,10 +12,10 @@ from eigenslide.store.layout import short_hash
 from eigenslide.store.locations import is_remote, list_files, read_file, write_file
 from eigenslide.store.workspace import Workspace
 from eigenslide.training.aggregators.bags import Array
-from eigenslide.training.aggregators.base import Aggregator
 from eigenslide.training.aggregators.registry import aggregator_class
 from eigenslide.training.evaluation.metrics import Patients, discrimination
 from eigenslide.training.search.fits import OUT_OF_FOLD, Fit, Job, Outcome
+from eigenslide.training.search.source_code import code_key
 
 
 def ledger_folder(job: Job, workspace: Workspace) -> str:
@@ -37,9 +35,14 @@ class Ledger:
         self.fitted = 0
         self._folder = f"{folder}/{_data_key(job)}"
         self._saved = {file.base_name for file in list_files(self._folder)}
-        code = {name: _code_key(name) for name in {c.aggregator for c in job.configurations}}
+        kinds = [
+            (aggregator_class(configuration.aggregator), type(summary))
+            for configuration, summary in zip(job.configurations, job.summaries, strict=True)
+        ]
+        code = {pair: code_key(*pair) for pair in set(kinds)}
         self._names = [
-            short_hash(c.model_dump_json(), code[c.aggregator]) for c in job.configurations
+            short_hash(configuration.model_dump_json(), code[pair])
+            for configuration, pair in zip(job.configurations, kinds, strict=True)
         ]
         self._probabilities: dict[Fit, Array] = {}
 
@@ -100,12 +103,3 @@ def _data_key(job: Job) -> str:
         job.folds.tolist(),
         job.seed,
     )
-
-
-def _code_key(aggregator: str) -> str:
-    """Someone who edits an aggregator must not be served the fits of its earlier form."""
-    digest = hashlib.sha256()
-    for ancestor in aggregator_class(aggregator).__mro__:
-        if issubclass(ancestor, Aggregator):
-            digest.update(Path(inspect.getfile(ancestor)).read_bytes())
-    return digest.hexdigest()

@@ -13,9 +13,13 @@ from eigenslide.store.layout import short_hash
 from eigenslide.training.aggregators.bags import Array
 from eigenslide.training.aggregators.summaries import Summary, Tiles
 from eigenslide.training.evaluation.bag_size import Draws
+from eigenslide.training.search.source_code import code_key
 from eigenslide.training.wide_bags import narrowed_bag
 
 T = TypeVar("T")
+
+# A process goes on running a class as it was loaded, whatever becomes of its file.
+_loaded_code_key = cache(code_key)
 
 
 @dataclass(frozen=True)
@@ -101,13 +105,17 @@ class Summaries:
         self, summary: Summary, source: Source, bags: Callable[[], Sequence[Array]]
     ) -> list[Array]:
         """The store's summaries of these bags, which it is given if it lacks them."""
-        key = short_hash(type(summary).__module__, summary.key, repr(source.draws), source.block)
-        packed = self._derived.get(key, source.slide_ids)
+        kind: type = type(summary)
+        derived = self._derived.made_by(
+            f"{kind.__module__}.{kind.__name__}", _loaded_code_key(kind)
+        )
+        key = short_hash(summary.key, repr(source.draws), source.block)
+        packed = derived.get(key, source.slide_ids)
         if packed is None:
             computed = {
                 str(i): np.ascontiguousarray(summary.compute(b)) for i, b in enumerate(bags())
             }
             packed = np.frombuffer(save(computed), np.uint8)
-            self._derived.put(key, source.slide_ids, packed)
+            derived.put(key, source.slide_ids, packed)
         arrays = load(packed.tobytes())
         return [arrays[str(i)] for i in range(len(arrays))]

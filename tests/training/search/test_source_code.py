@@ -1,0 +1,85 @@
+import importlib
+import shutil
+import sys
+
+import numpy as np
+import pytest
+from tuning_cohorts import fit_here, settings_for, shifted_bags, write_cohort
+
+import eigenslide
+from eigenslide.training.aggregators.summaries import Mean
+from eigenslide.training.problem import pose
+from eigenslide.training.search import source_code, summaries
+from eigenslide.training.search.summaries import Summaries
+
+LABELS = np.arange(20) % 2
+SUMMARY = """
+from eigenslide.training.aggregators.summaries import Mean
+class Scaled(Mean):
+    def compute(self, features):
+        return {} * super().compute(features)
+"""
+AGGREGATOR = """
+from eigenslide.training.aggregators.pooling import MeanPooling
+from lab_summary import Scaled
+class Ours(MeanPooling):
+    summary = Scaled()
+"""
+
+
+@pytest.fixture
+def search(tmp_path):
+    cohort = write_cohort(tmp_path, shifted_bags(LABELS, 5, shift=1), LABELS)
+
+    def run(**more):
+        source_code._our_key.cache_clear()
+        summaries._loaded_code_key.cache_clear()
+        problem = pose(settings_for(cohort, set={"C": 1}, folds=2, **more))
+        return fit_here(problem, tmp_path / "search")
+
+    yield run
+    source_code._our_key.cache_clear()
+    summaries._loaded_code_key.cache_clear()
+
+
+@pytest.mark.parametrize("file", ["aggregators/loop.py", "aggregators/summaries.py"])
+def test_an_edit_to_our_code_outdates_fits_and_summaries(search, tmp_path, monkeypatch, file):
+    copy = shutil.copytree(source_code._TRAINING, tmp_path / "training")
+    assert search().fitted == 2
+    first = set(tmp_path.rglob("*.npy"))
+    monkeypatch.setattr(source_code, "_TRAINING", copy)
+    assert search().fitted == 0
+
+    (copy / file).write_text((copy / file).read_text() + "EDITED = True\n")
+    assert search().fitted == 2
+    second = set(tmp_path.rglob("*.npy")) - first
+    assert len(first) == len(second) == len(LABELS)
+
+    eigenslide.store_clean(workspace=tmp_path)
+    assert set(tmp_path.rglob("*.npy")) == first | second
+    eigenslide.store_clean(workspace=tmp_path, older_than_hours=0)
+    assert set(tmp_path.rglob("*.npy")) == second
+
+
+def test_an_edit_to_a_users_summary_outdates_it_and_its_fits(search, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "lab_aggregator.py").write_text(AGGREGATOR)
+    for factor in (1, 20):
+        (tmp_path / "lab_summary.py").write_text(SUMMARY.format(factor))
+        importlib.invalidate_caches()
+        ledger = search(aggregator="lab_aggregator:Ours")
+        del sys.modules["lab_summary"], sys.modules["lab_aggregator"]
+        job, stored = ledger.job, Summaries(ledger.job.features)
+        ours, plain = (stored.of(each, job.sources[0])[0] for each in (job.summaries[0], Mean()))
+        assert ledger.fitted == 2
+        assert ours == pytest.approx(factor * plain)
+
+
+def test_clean_keeps_one_version_of_each_summary_and_none_without_a_version(search, tmp_path):
+    derived, slides = search().job.features.derived, ["slide-a0000"]
+    other = derived.made_by("other", "1")
+    for each in (derived, other):
+        each.put("key", slides, np.arange(3))
+    assert eigenslide.store_clean(workspace=tmp_path, older_than_hours=0).bytes_freed > 0
+    assert derived.get("key", slides) is None
+    assert len(list(tmp_path.rglob("*.npy"))) == len(LABELS) + 1
