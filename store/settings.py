@@ -53,7 +53,14 @@ _STRICT = ConfigDict(
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 def settings(cls: type[S]) -> type[S]:
     """Make `cls` a validated, frozen dataclass."""
-    dataclass(cls, frozen=True, config=_STRICT)
+    bases = (getattr(base, "__declared_fields__", {}) for base in reversed(cls.__bases__))
+    inherited = {name: info for fields in bases for name, info in fields.items()}
+    own = dict(dataclass(cls, frozen=True, config=_STRICT).__pydantic_fields__)
+    # Pydantic reads the help under a class's own fields only, and drops it at the first use.
+    for name, info in own.items():
+        if name in inherited and not info.description:
+            info.description = inherited[name].description
+    cls.__declared_fields__ = own  # type: ignore[attr-defined]
     return cls
 
 
@@ -71,13 +78,7 @@ class WorkspaceSettings:
 def fields_of(declared: Any) -> dict[str, FieldInfo]:
     """A settings class's fields: positional ones first, and those that every verb shares last."""
     shared = {"workspace", "store"}
-    fields = declared.__pydantic_fields__.items()
-    # Pydantic reads the help under a class's own fields only, and anew when it is first used.
-    for base in declared.__mro__[1:]:
-        inherited = vars(base).get("__pydantic_fields__", {})
-        for name, info in fields:
-            if name in inherited and not info.description:
-                info.description = inherited[name].description
+    fields = declared.__declared_fields__.items()
     return dict(sorted(fields, key=lambda item: (bool(item[1].kw_only), item[0] in shared)))
 
 

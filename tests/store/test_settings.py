@@ -4,12 +4,13 @@ import pytest
 from pydantic import Field
 
 from eigenslide.store.errors import InputError
-from eigenslide.store.settings import settings, validated
+from eigenslide.store.settings import fields_of, settings, validated
 
 
 @settings
 class Example:
     architecture: Literal["A", "B"] = "A"
+    """Which network."""
     name: Annotated[str, Field(pattern=r"^[A-Z]\S*$")] = "N"
 
 
@@ -20,3 +21,8 @@ def test_advice_keeps_its_letter_case(given, advice):
     with pytest.raises(InputError) as refusal:
         validated(Example, **given)
     assert advice in str(refusal.value)
+
+
+def test_help_outlasts_the_first_use():
+    validated(Example)
+    assert fields_of(Example)["architecture"].description == "Which network."
