@@ -1,4 +1,4 @@
-"""Finding the header and the data among the titles, comments and totals of a sheet."""
+"""Finding the header and the data among the titles and comments of a sheet."""
 
 import re
 import unicodedata
@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 HEAD_ROWS = 100
 """The header must lie within this many rows that aren't empty."""
-
-_TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
 
 class Row(NamedTuple):
@@ -47,8 +45,6 @@ def find_layout(rows: list[Row], wanted: Sequence[str]) -> Layout:
     body = rows[at + 1 :]
     below = body[: _count_other_headers(body)]
     body = [row for row in body[len(below) :] if not _is_noise(row, header, width)]
-    if body and width > 1 and _TOTAL.fullmatch(body[-1].filled[0]):
-        body.pop()
     # cBioPortal has four such rows, and only the first holds names.
     return Layout(header, above[:1] + below[:1], body)
 

@@ -3,6 +3,7 @@
 import csv
 import difflib
 import io
+import logging
 import posixpath
 import re
 from collections.abc import Iterable, Sequence
@@ -12,6 +13,9 @@ from eigenslide.store import table_files
 from eigenslide.store.errors import InputError, some_of
 from eigenslide.store.locations import filesystem, is_remote
 from eigenslide.store.table_layout import Layout, Row, count_named, find_layout, name_key
+from eigenslide.store.table_totals import TOTAL, shows_a_record
+
+log = logging.getLogger(__name__)
 
 TABLE_SUFFIXES = (
     *(f"{ending}{packed}" for ending in (".csv", ".tsv", ".txt") for packed in ("", ".gz")),
@@ -116,7 +120,7 @@ def read_table(uri: str, *, wanted: Sequence[str] = (), sheet: str | None = None
     rows = table_files.delimited_rows(uri, data, wanted)
     if not rows:
         raise InputError(f"{uri!r} is empty; a table needs a header and rows")
-    return _table(repr(uri), find_layout(rows, wanted))
+    return _table(repr(uri), _without_totals(uri, find_layout(rows, wanted), wanted))
 
 
 def _best_sheet(uri: str, sheets: dict[str, list[Row]], wanted: Sequence[str]) -> Table:
@@ -134,7 +138,22 @@ def _best_sheet(uri: str, sheets: dict[str, list[Row]], wanted: Sequence[str]) -
             f"{uri!r} has several sheets that fit: {some_of(best)}; "
             "choose one with --sheet, or save it as a file of its own"
         )
-    return _table(f"{uri!r}, sheet {best[0]!r}", layouts[best[0]])
+    return _table(f"{uri!r}, sheet {best[0]!r}", _without_totals(uri, layouts[best[0]], wanted))
+
+
+def _without_totals(uri: str, layout: Layout, wanted: Sequence[str]) -> Layout:
+    header, _, body = layout
+    if not body or len(header.filled) < 2 or not TOTAL.fullmatch(body[-1].filled[0]):
+        return layout
+    *rows, last = body
+    for index, (name, cell) in enumerate(zip(header.cells, last.cells, strict=False)):
+        if not is_missing(cell):
+            above = [text.strip() for row in rows for text in row.cells[index : index + 1]]
+            values = [text for text in above if not is_missing(text)]
+            if shows_a_record(name, values, cell.strip(), wanted=wanted):
+                return layout
+    log.info("line %d of %r holds totals and no id, so it is left out", last.line, uri)
+    return layout._replace(body=rows)
 
 
 def _table(source: str, layout: Layout) -> Table:

@@ -69,6 +69,33 @@ def test_untidy_files_give_the_clean_result(tmp_path, text):
     assert (table.cells("patient"), table.cells("msi")) == (["P1", "P2"], ["MSI", "MSS"])
 
 
+@pytest.mark.parametrize(
+    ("text", "ids"),
+    [
+        ("resection,patient,y\nPartial,P1,1\nPartial,P2,0\nTotal,P3,1", "P1 P2 P3"),
+        ("note,resection,patient\n,Partial,Ann\n,Partial,Bo\n,Total,Cy", "Ann Bo Cy"),
+        ("resection,patient,y\nPartial,1,1\nPartial,2,0\nTotal,3,1", "1 2 3"),
+        ("resection,patient,y\nPartial,0,1\nPartial,1,0\nTotal,2,1", "0 1 2"),
+        ("resection,patient,y\nPartial,20-11,1\nPartial,21-5,0\nTotal,21-17,1", "20-11 21-5 21-17"),
+        ("resection,patient,y\nPartial,7,MSI\nPartial,9,MSS\nTotal,2,MSI", "7 9 2"),
+        ("patient,y\nLee,MSI\nWong,MSS\nSum,MSI", "Lee Wong Sum"),
+        ("site,patient,y\nA,P1,1\nB,P2,0\nTotal,,1", "P1 P2"),
+        ("site,patient,y\nA,P1,1\nB,P2,0\nTotal,-,1", "P1 P2"),
+        ("site,patient,y\nA,P1,1\nB,P2,0\nTotal,2,1", "P1 P2"),
+        ("site,patient,y\nA,P1,1\nB,P2,0\nTotal,n = 2,1 (50%)", "P1 P2"),
+        ("site,patient,y\nA,P1,1\nB,P2,0\nTotal,2 patients,1", "P1 P2"),
+        ("site,patient,y\nA,11,1\nB,12,0\nTotal,2,1", "11 12"),
+        ("site,patient,y\nA,11,1\nB,12,0\nTotal,23,1", "11 12"),
+        ("patient,age\nP1,60\nP2,63\nGrand total:,61.5", "P1 P2"),
+        ("patient,y\nP1,60\nP2,63\nTotal,61", "P1 P2"),
+    ],
+)
+def test_a_last_row_that_says_total_stays_if_it_is_a_patient(tmp_path, text, ids):
+    rows = [line.split(",") for line in text.splitlines()]
+    for uri in (written(tmp_path, text), workbook(tmp_path, data=rows)):
+        assert read_table(uri, wanted=["patient", "y"]).cells("patient") == ids.split()
+
+
 def test_a_value_that_looks_like_a_wanted_name_is_no_header(tmp_path):
     table = read_table(written(tmp_path, CLEAN.replace("msi", "status")), wanted=["MSI"])
     assert table.columns == ("patient", "status")
