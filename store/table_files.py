@@ -1,9 +1,11 @@
 """From a delimited, Excel or Parquet file to rows of text."""
 
 import csv
+import fnmatch
 import io
 import re
 import zipfile
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -17,6 +19,7 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, Shee
 from eigenslide.store.errors import InputError, some_of
 from eigenslide.store.locations import filesystem
 from eigenslide.store.table_layout import HEAD_ROWS, Row, count_named, name_key
+from eigenslide.store.unpacking import check_expansion, check_parquet, expands_too_far
 
 MAX_BYTES = 512 * 2**20
 MAX_CELLS = 50_000_000
@@ -28,6 +31,12 @@ FORMULA_START = re.compile(r"'*(?:[=+\-@\t\r]|# )")
 """Text that a spreadsheet would compute, or that would read as a comment, and its escapes."""
 
 _SEPARATORS = ",\t;|"
+_BYTES_PER_CELL, _BYTES_PER_ROW = 16, 128
+"""The least that a cell and a row take in Python, beyond their text."""
+_BYTES_PER_SHEET_CELL = 32
+_FILLED_CELL = re.compile(
+    rb'<(?:\w+:)?c (?:[^<>]{0,99} )??r="([A-Z]{1,3})(\d{1,10})"[^<>]*+(?<!/)>'
+)
 
 
 def read_bytes(uri: str) -> bytes:
@@ -40,6 +49,7 @@ def read_bytes(uri: str) -> bytes:
         if info.type == fs.FileType.Directory:
             raise InputError(f"{uri!r} is a folder; give a CSV, TSV, Excel or Parquet file")
         _check_size(uri, size_bytes=info.size or 0)
+        check_packed_text(uri, bytes_per_row=_BYTES_PER_ROW)
         data = bytearray()
         with system.open_input_stream(path) as stream:
             while block := stream.read(2**22):
@@ -48,6 +58,20 @@ def read_bytes(uri: str) -> bytes:
     except OSError as error:
         raise InputError(f"can't read {uri!r}: {error}") from None
     return bytes(data)
+
+
+def check_packed_text(uri: str, *, bytes_per_row: int = 0) -> None:
+    """Go through a compressed file without keeping it, and refuse it if it expands too far."""
+    system, path = filesystem(uri)
+    with system.open_input_stream(path) as stream:
+        if not isinstance(stream, pa.CompressedInputStream):
+            return
+        file_bytes, size = system.get_file_info(path).size or 0, 0
+        while block := stream.read(2**22):
+            rows = max(block.count(b"\n"), block.count(b"\r"))
+            cells = rows + max(map(block.count, _SEPARATORS.encode()))
+            size += len(block) + cells * _BYTES_PER_CELL + rows * bytes_per_row
+            check_expansion(repr(uri), unpacked_bytes=size, file_bytes=file_bytes)
 
 
 def _check_size(uri: str, *, size_bytes: int = 0, cells: int = 0) -> None:
@@ -114,7 +138,7 @@ def workbook_rows(uri: str, data: bytes, sheet: str | None) -> dict[str, list[Ro
     try:
         if zipfile.is_zipfile(io.BytesIO(data)):
             with zipfile.ZipFile(io.BytesIO(data)) as archive:
-                _check_size(uri, size_bytes=sum(part.file_size for part in archive.infolist()))
+                _check_archive(uri, archive, len(data))
         book = CalamineWorkbook.from_filelike(io.BytesIO(data))
         sheets = {}
         for name in _sheet_names(uri, book, sheet):
@@ -123,11 +147,33 @@ def workbook_rows(uri: str, data: bytes, sheet: str | None) -> dict[str, list[Ro
             values = cells.to_python(skip_empty_area=False)
             rows = (Row(line, list(map(_cell_text, row))) for line, row in enumerate(values, 1))
             sheets[name] = [row for row in rows if row.filled]
-    except (CalamineError, zipfile.BadZipFile) as error:
+    except (CalamineError, zipfile.BadZipFile, zlib.error, RuntimeError) as error:
         raise InputError(
             f"can't read {uri!r} as a workbook ({error}); save the table alone, without a password"
         ) from None
     return sheets
+
+
+def _check_archive(uri: str, archive: zipfile.ZipFile, file_bytes: int) -> None:
+    size = sum(part.file_size for part in archive.infolist())
+    _check_size(uri, size_bytes=size)
+    check_expansion(repr(uri), unpacked_bytes=size, file_bytes=file_bytes)
+    # Calamine lays out every cell up to the furthest value before it tells a sheet's size.
+    for name in fnmatch.filter(archive.namelist(), "xl/worksheets/*.xml"):
+        height, columns = 0, set()
+        for cell in _FILLED_CELL.finditer(archive.read(name)):
+            columns.add(cell[1])
+            height = max(height, int(cell[2]))
+        width = max(map(_column_number, columns), default=0)
+        if expands_too_far(height * width * _BYTES_PER_SHEET_CELL, file_bytes):
+            raise InputError(
+                f"a sheet of {uri!r} spans {height:,} rows and {width:,} columns, nearly all "
+                "empty; delete the stray cells far from the table, or save it as CSV"
+            )
+
+
+def _column_number(letters: bytes) -> int:
+    return sum((letter - ord("@")) * 26**place for place, letter in enumerate(reversed(letters)))
 
 
 def _sheet_names(uri: str, book: CalamineWorkbook, sheet: str | None) -> list[str]:
@@ -159,7 +205,11 @@ def parquet_rows(uri: str, data: bytes) -> tuple[list[str], list[Row]]:
     try:
         file = parquet.ParquetFile(pa.BufferReader(data))
         names = [field.name for field in file.schema_arrow if _has_text(field.type)]
-        _check_size(uri, cells=file.metadata.num_rows * len(names))
+        rows = file.metadata.num_rows
+        _check_size(uri, cells=rows * len(names))
+        size = rows * (_BYTES_PER_ROW + _BYTES_PER_CELL * len(names))
+        check_expansion(repr(uri), unpacked_bytes=size, file_bytes=len(data))
+        check_parquet(uri, pa.BufferReader(data), names)
         columns = [
             column.cast(pa.large_string()).fill_null("").to_pylist()
             for column in file.read(columns=names).columns

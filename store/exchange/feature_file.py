@@ -1,7 +1,9 @@
 """Reading one slide's file: first what it says of itself, and later its arrays."""
 
 import io
+import zipfile
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from eigenslide.store.layout import storable
 from eigenslide.store.locations import filesystem
 from eigenslide.store.recipe import Recipe
 from eigenslide.store.records import SlideRecord
+from eigenslide.store.unpacking import check_expansion
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,13 +93,13 @@ def _arrays(file: FeatureFile) -> tuple[NDArray[Any], NDArray[Any], Note | None,
     if not file.is_tensor:
         with hdf5.opened(file.uri, whole=True) as content:
             layout = layout_of(content)
-            vectors, coords = (hdf5.dataset(content, name)[()] for name in (layout.array, "coords"))
+            vectors, coords = (hdf5.array(content, name) for name in (layout.array, "coords"))
             return vectors, coords, _note(content), layout.name == "stamp"
     vectors = _tensor(file.uri, device="cpu").detach().float().numpy()
     if file.patches_uri is None:
         return vectors, np.zeros((len(vectors), 2), np.int32), None, False
     with hdf5.opened(file.patches_uri, whole=True) as content:
-        return vectors, hdf5.dataset(content, "coords")[()], None, False
+        return vectors, hdf5.array(content, "coords"), None, False
 
 
 def _note(content: Any) -> Note | None:
@@ -109,12 +112,24 @@ def _tensor(uri: str, *, device: str) -> Any:
 
     files, path = filesystem(uri)
     try:
-        with io.BufferedReader(files.open_input_file(path)) as stream:
+        with io.BufferedReader(file := files.open_input_file(path)) as stream:
+            check = partial(check_expansion, repr(uri), file_bytes=file.size(), error=SlideError)
+            if zipfile.is_zipfile(stream):
+                check(unpacked_bytes=sum(e.file_size for e in zipfile.ZipFile(stream).infolist()))
+            stream.seek(0)
             loaded = torch.load(stream, map_location=device, weights_only=True)
+    except SlideError:
+        raise
     except Exception:  # A damaged archive, or a pickle of anything else, can fail in any way.
         loaded = None
-    if not isinstance(loaded, torch.Tensor) or loaded.is_sparse or loaded.is_complex():
+    if (
+        not isinstance(loaded, torch.Tensor)
+        or loaded.layout != torch.strided
+        or loaded.is_complex()
+    ):
         raise SlideError(f"{uri!r} is damaged, or is not one bare tensor; write it again")
-    if loaded.numel() > hdf5.MOST_VALUES:
-        raise SlideError(f"its tensor is over the limit of {hdf5.MOST_VALUES:,} numbers; split it")
+    if loaded.numel() > hdf5.MAX_VALUES:
+        raise SlideError(f"its tensor is over the limit of {hdf5.MAX_VALUES:,} numbers; split it")
+    # A tensor can be a view that repeats one stored value.
+    check(unpacked_bytes=loaded.numel() * torch.float32.itemsize)
     return loaded

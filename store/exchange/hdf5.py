@@ -15,9 +15,10 @@ from eigenslide.store.errors import SlideError
 from eigenslide.store.locations import filesystem, is_remote
 from eigenslide.store.recipe import Frozen, Recipe
 from eigenslide.store.records import SlideRecord
+from eigenslide.store.unpacking import check_expansion
 
 NOTE = "eigenslide"
-MOST_VALUES = 2**31
+MAX_VALUES = 2**31
 
 
 class Note(Frozen):
@@ -64,9 +65,38 @@ def dataset(file: h5py.File, name: str) -> h5py.Dataset:
         raise SlideError(f"its file holds no array {name!r}; extract its features again")
     if found.dtype.kind not in "fiu" or found.shape is None:
         raise SlideError(f"its {name!r} are not numbers; extract its features again")
-    if found.size > MOST_VALUES:
-        raise SlideError(f"its {name!r} are over the limit of {MOST_VALUES:,} numbers; split it")
+    if found.size > MAX_VALUES:
+        raise SlideError(f"its {name!r} are over the limit of {MAX_VALUES:,} numbers; split it")
+    # A chunk is unpacked whole, even where it reaches beyond the array.
+    values = max(found.size, _count_chunks(found) * math.prod(found.chunks or ()))
+    check_expansion(
+        f"its {name!r} of shape {found.shape}",
+        unpacked_bytes=values * found.dtype.itemsize,
+        file_bytes=file.id.get_filesize(),
+        error=SlideError,
+    )
     return found
+
+
+def array(file: h5py.File, name: str) -> NDArray[Any]:
+    """A dataset's values. HDF5 would make up zeros for those that were never written."""
+    found = dataset(file, name)
+    is_whole = (
+        found.id.get_num_chunks() >= _count_chunks(found)
+        if found.chunks
+        else found.id.get_storage_size() >= found.nbytes
+    )
+    if not is_whole:
+        raise SlideError(
+            f"its file declares {name!r} of shape {found.shape}, but not all of them were "
+            "written; extract its features again"
+        )
+    return np.asarray(found[()])
+
+
+def _count_chunks(found: h5py.Dataset) -> int:
+    sides = zip(found.shape, found.chunks or (), strict=False)
+    return int(math.prod(-(-side // chunk) for side, chunk in sides))
 
 
 def number(attributes: Any, name: str) -> float | None:

@@ -18,6 +18,7 @@ from eigenslide.store.errors import InputError, some_of
 from eigenslide.store.locations import filesystem
 from eigenslide.store.table_layout import HEAD_ROWS, find_layout, name_key
 from eigenslide.store.tables import Table, read_table
+from eigenslide.store.unpacking import check_parquet
 
 SMALL_BYTES = 2**22
 """Text up to this size is read by the reader that forgives comments, totals and ragged rows."""
@@ -97,13 +98,16 @@ def read_tile_table(uri: str, *, id_names: Sequence[str], sheet: str | None) -> 
         with files.open_input_stream(path) as stream:
             head = stream.read(SMALL_BYTES)
         if sheet is None and head.startswith(table_files.PARQUET_MAGIC):
-            cells = parquet.ParquetFile(path, filesystem=files).read()
+            with files.open_input_file(path) as file:
+                check_parquet(uri, file)
+                cells = parquet.ParquetFile(file).read()
             return _checked(repr(uri), cells, np.arange(len(cells)) + 1, "row")
         if sheet or len(head) < SMALL_BYTES or head.startswith(table_files.WORKBOOK_MAGIC):
             table = read_table(uri, wanted=id_names, sheet=sheet)
             columns = [pa.array(column) for column in zip(*table.rows, strict=True)]
             cells = pa.table(columns, names=table.columns) if columns else pa.table({})
             return _checked(table.source, cells, np.array(table.lines), "line")
+        table_files.check_packed_text(uri)
         return _large_text(uri, head, id_names)
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"can't read {uri!r} as a table: {str(error)[:300]}") from None

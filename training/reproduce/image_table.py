@@ -16,6 +16,7 @@ from eigenslide.store.errors import InputError, some_of
 from eigenslide.store.locations import filesystem, write_file
 from eigenslide.store.records import Bag
 from eigenslide.store.tables import write_csv
+from eigenslide.store.unpacking import check_parquet
 
 TARGET = "positive"
 _COLUMNS = {"bag": pa.string(), TARGET: pa.bool_(), "png": pa.large_binary()}
@@ -83,7 +84,10 @@ def _columns(uri: str) -> tuple[list[str], list[bool], list[bytes]]:
     file = _open(uri)
     if missing := _COLUMNS.keys() - file.schema_arrow.names:
         raise InputError(f"{uri!r} has no column {some_of(sorted(missing))}; {wanted}")
+    files, path = filesystem(uri)
     try:
+        with files.open_input_file(path) as source:
+            check_parquet(uri, source, list(_COLUMNS))
         table = file.read(list(_COLUMNS)).cast(pa.schema(_COLUMNS))
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"can't read the images in {uri!r} ({error}); {wanted}") from None
