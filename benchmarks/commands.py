@@ -98,7 +98,9 @@ def time_endpoints(inputs: Path) -> None:
     flags = ("--workspace", inputs / "cli", "--slide-root", inputs / "slides")
     with server("eigenslide", "serve", MODEL, *flags) as (port, _):
         client = Client(port)
-        width = client.ask("/v1/model")["recipe"]["width"]
+        model = client.ask("/v1/model")
+        width = model["recipe"]["width"]
+        posted = f"/v1/score/vectors?recipe={model['recipe_fingerprint']}"
 
         def job(path: str, *body: Any) -> None:
             state = client.ask(path, *body)
@@ -119,8 +121,8 @@ def time_endpoints(inputs: Path) -> None:
             )
             upload = form + b"--x--\r\n", "multipart/form-data; boundary=x"
             return {
-                "score/vectors, JSON": partial(client.ask, "/v1/score/vectors", as_json),
-                "score/vectors, Arrow": partial(client.ask, "/v1/score/vectors", as_arrow, ARROW),
+                "score/vectors, JSON": partial(client.ask, posted, as_json),
+                "score/vectors, Arrow": partial(client.ask, posted, as_arrow, ARROW),
                 "jobs": partial(job, "/v1/jobs", {"slides": names}),
                 "uploads": partial(job, "/v1/uploads", *upload),
                 "score/patient": partial(client.ask, "/v1/score/patient", {"patient_id": "s2"}),

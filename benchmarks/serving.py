@@ -51,9 +51,10 @@ def against_mlflow(name: str, port: int, root: Path) -> None:
     features = eigenslide.FeatureStore(root / "store").open("bags")
     rows = features.table().to_table(["vector"], filter=f"patient_id = '{IDS[0]}'")
     vectors = features.bag(IDS[0]).features.tolist()
+    posted = f"{POSTED}?recipe={features.recipe.fingerprint()}"
     ours = {
-        "JSON": rate(port, 16, POSTED, json.dumps({"vectors": vectors}).encode(), JSON),
-        "Arrow": rate(port, 40, POSTED, arrow_stream(rows), ARROW),
+        "JSON": rate(port, 16, posted, json.dumps({"vectors": vectors}).encode(), JSON),
+        "Arrow": rate(port, 40, posted, arrow_stream(rows), ARROW),
     }
     eigenslide.models_export(f"models:/{name}/1", root / name, workspace=root)
     table = {"columns": ["patient_id", "vector"], "data": [["p", row] for row in vectors]}
@@ -116,7 +117,7 @@ def main() -> None:
             options = {"model": name, "aggregator": name, "set": MODELS[name], "report": False}
             eigenslide.tune(**cohort | options, bootstraps=50)
         for name in MODELS:
-            for summary in root.glob("store/_eigenslide/sets/bags/derived/*"):
+            for summary in root.glob("store/_eigenslide/sets/bags/derived/**/*.npy"):
                 summary.unlink()
             words = ("eigenslide", "serve", f"models:/{name}@champion", "--workspace", root)
             with server(*words) as (port, process):

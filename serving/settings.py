@@ -78,6 +78,8 @@ class AppSettings(WorkspaceSettings):
     """The largest upload of slides."""
     most_vectors_mb: Annotated[float, Field(gt=0, le=2000)] = 512.0
     """The largest body of posted vectors."""
+    allow_missing_recipe: bool = False
+    """Score posted vectors that name no recipe, although any of the right width will then pass."""
     most_tiles: PositiveInt = 200_000
     """The most tiles of one patient, posted or found on slides."""
     least_tiles: PositiveInt | None = None

@@ -23,6 +23,7 @@ from eigenslide.serving.jobs.records import Job, Order
 from eigenslide.serving.jobs.steps import MOST_SLIDES, UPLOADED_REGIONS
 from eigenslide.store.errors import InputError, NotFoundError
 from eigenslide.store.locations import read_file
+from eigenslide.store.settings import given_once
 from eigenslide.store.tables import TABLE_SUFFIXES
 from eigenslide.training.model_encoder import slide_recipe
 
@@ -92,7 +93,8 @@ def job_routes(service: Service) -> APIRouter:
             async with request.form(max_files=uploads.MOST_FILES, max_fields=10) as form:
                 parts = form.multi_items()
                 files = [part for _, part in parts if isinstance(part, UploadFile)]
-                asked = SlideOptions.model_validate({k: v for k, v in parts if isinstance(v, str)})
+                fields = given_once((name, part) for name, part in parts if isinstance(part, str))
+                asked = SlideOptions.model_validate(fields)
                 job = await to_thread.run_sync(submit, job_id, files, asked)
         return accepted(job, request, response)
 

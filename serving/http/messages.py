@@ -37,6 +37,8 @@ class StoredRequest(ScoreOptions):
 class VectorOptions(ScoreOptions):
     recipe: Text | None = None
     """The fingerprint of the recipe that made the vectors. If it isn't the model's, they fail."""
+    allow_missing_recipe: bool = False
+    """Score vectors that name no recipe, although any of the right width will then pass."""
 
 
 class VectorsRequest(VectorOptions):

@@ -16,6 +16,7 @@ from eigenslide.serving.http.messages import (
 )
 from eigenslide.serving.http.service import Service
 from eigenslide.serving.http.vectors import ARROW, JSON, read_vectors
+from eigenslide.store.settings import given_once
 from eigenslide.training.predictor import Answer
 from eigenslide.training.tile_scores import ScoredSlide
 
@@ -69,14 +70,19 @@ def scoring_routes(service: Service) -> APIRouter:
         if media_type not in _VECTOR_BODIES:
             raise HTTPException(415, f"set Content-Type to {JSON} or {ARROW}")
 
+        given = query.model_dump(include=set(given_once(request.query_params.multi_items())))
+        body = bytearray()
+
         def answer() -> Answer:
-            predictor, most = service.live.predictor, service.settings.most_tiles
+            predictor = service.live.predictor
             recipe = predictor.model.recipe
-            bag, options = read_vectors(body, media_type, dict(query), recipe, most_tiles=most)
+            bag, options = read_vectors(body, media_type, given, recipe, service.settings)
             return predictor.answer(bag, options.clinical_value, top_tiles=options.top_tiles)
 
         async with service.bodies:
-            body = await request.body()
+            # Joining the pieces at the end would hold the body twice, and block the event loop.
+            async for piece in request.stream():
+                body += piece
             return service.metrics.count_answer(await service.compute(answer))
 
     @routes.post("/v1/heatmap", response_class=Response, responses={200: PICTURES})

@@ -1,7 +1,8 @@
 """Posted vectors, as JSON or as an Arrow stream."""
 
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -9,92 +10,136 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from eigenslide.serving.http.json_rows import split_rows
 from eigenslide.serving.http.messages import VectorOptions
 from eigenslide.serving.http.refusals import TooLargeError
+from eigenslide.serving.settings import AppSettings
 from eigenslide.store.errors import InputError, SlideError
-from eigenslide.store.layout import recipe_of, states_recipe, storable
+from eigenslide.store.layout import recipe_of, states_recipe, storable, vector_dtype
 from eigenslide.store.recipe import Recipe
 from eigenslide.store.records import Bag
+from eigenslide.store.settings import given_once
 from eigenslide.training.aggregators.bags import Array
 from eigenslide.training.predictor import loose_bag
 
 JSON, ARROW = "application/json", "application/vnd.apache.arrow.stream"
 
+_BLOCK_VALUES = _LONG_ROW_BYTES = 2**20
+
 _Coordinate = Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)]
 
 
 class _JsonBody(msgspec.Struct, forbid_unknown_fields=True):
-    vectors: list[msgspec.Raw]
-    """Parsed a row at a time, which saves memory and lets other threads run."""
+    vectors: tuple[()]
+    """Its rows have been taken out."""
     coords: list[tuple[_Coordinate, _Coordinate]] | None = None
     clinical_value: str | None = None
     recipe: str | None = None
+    allow_missing_recipe: bool | None = None
     top_tiles: int | None = None
 
 
 class _Posted(NamedTuple):
     tiles: int
-    vectors: Callable[[int], Array]
-    """Takes the width that they must have."""
+    vectors: Callable[[Recipe], Array]
+    """Reads them, in the precision that the store would keep."""
     coords: Array | None
     options: dict[str, object]
 
 
 def read_vectors(
-    body: bytes, media_type: str, query: Mapping[str, object], recipe: Recipe, *, most_tiles: int
+    body: bytearray,
+    media_type: str,
+    query: Mapping[str, object],
+    recipe: Recipe,
+    settings: AppSettings,
 ) -> tuple[Bag, VectorOptions]:
-    try:
-        posted = _from_json(body) if media_type == JSON else _from_arrow(body)
-        if posted.tiles > most_tiles:
-            raise TooLargeError(f"there are {posted.tiles:,} tiles; the limit is {most_tiles:,}")
-        tiles = storable(posted.vectors(recipe.width), recipe)
-    except SlideError as error:
-        raise InputError(f"the body can't be scored: {error}") from None
-    except (pa.ArrowException, OSError, ValueError, RecursionError, struct.error) as error:
-        hint = ", and JSON has no NaN" if media_type == JSON and b"NaN" in body else ""
-        raise InputError(f"the body can't be read as {media_type}: {error!s:.200}{hint}") from None
-    options = VectorOptions.model_validate({**query, **posted.options})
-    if options.recipe not in (None, recipe.fingerprint()):
+    """`query` holds the options that the URL gives."""
+    with _readable_as(media_type):
+        posted = (_from_json if media_type == JSON else _from_arrow)(body, settings.most_tiles)
+    options = VectorOptions.model_validate(given_once([*query.items(), *posted.options.items()]))
+    if options.recipe is None:
+        if not (options.allow_missing_recipe or settings.allow_missing_recipe):
+            raise InputError(
+                "these vectors name no recipe, and another encoder's would get a meaningless "
+                "score. Make them as `recipe` in GET /v1/model describes, and send its "
+                "`recipe_fingerprint` as `recipe`. To score them unchecked, send "
+                "allow_missing_recipe=true, or start the server with --allow-missing-recipe"
+            )
+    elif options.recipe != recipe.fingerprint():
         raise InputError(
             f"these vectors were made by recipe {options.recipe}, and the model takes "
             f"{recipe.fingerprint()}, which /v1/model describes"
         )
-    if posted.coords is not None and len(posted.coords) != len(tiles):
+    if posted.coords is not None and len(posted.coords) != posted.tiles:
         raise InputError(
-            f"there are {len(tiles):,} vectors, but {len(posted.coords):,} coordinates"
+            f"there are {posted.tiles:,} vectors, but {len(posted.coords):,} coordinates"
         )
-    return loose_bag(tiles, posted.coords), options
+    with _readable_as(media_type):
+        return loose_bag(posted.vectors(recipe), posted.coords), options
 
 
-def _from_json(body: bytes) -> _Posted:
-    fields = msgspec.structs.asdict(msgspec.json.decode(body, type=_JsonBody))
-    rows, coords = fields.pop("vectors"), fields.pop("coords")
+@contextmanager
+def _readable_as(media_type: str) -> Iterator[None]:
+    try:
+        yield
+    except SlideError as error:
+        raise InputError(f"the body can't be scored: {error}") from None
+    except (pa.ArrowException, OSError, ValueError, RecursionError, struct.error) as error:
+        raise InputError(f"the body can't be read as {media_type}: {error!s:.200}") from None
 
-    def vectors(width: int) -> Array:
+
+def _from_json(body: bytearray, max_tiles: int) -> _Posted:
+    rows, rest = split_rows(body, max_rows=max_tiles)
+    fields = msgspec.structs.asdict(msgspec.json.decode(rest, type=_JsonBody))
+    del fields["vectors"]
+    coords = fields.pop("coords")
+
+    def vectors(recipe: Recipe) -> Array:
+        width, view = recipe.width, memoryview(body)
         decode, packer = msgspec.json.Decoder(list[float]).decode, struct.Struct(f"{width}d")
-        packed = bytearray()
-        for row in map(decode, rows):
-            _require_width({len(row)}, width)
-            packed += packer.pack(*row)
-        return np.frombuffer(packed, np.float64).reshape(len(rows), width)
+
+        def packed(row: slice) -> bytes:
+            if row.stop - row.start > _LONG_ROW_BYTES:
+                _require_width({body.count(b",", row.start, row.stop) + 1}, width)
+            try:
+                values = decode(view[row])
+            except ValueError as error:
+                hint = ", and JSON has no NaN" if body.find(b"NaN", row.start, row.stop) > 0 else ""
+                raise ValueError(f"in the vector at byte {row.start}, {error}{hint}") from None
+            _require_width({len(values)}, width)
+            return packer.pack(*values)
+
+        kept, step = bytearray(), max(1, _BLOCK_VALUES // width)
+        for first in range(0, len(rows), step):
+            block = np.frombuffer(b"".join(map(packed, rows[first : first + step])), np.float64)
+            kept += storable(block.reshape(-1, width), recipe).tobytes()
+        return np.frombuffer(kept, vector_dtype(recipe)).reshape(len(rows), width)
 
     places = None if coords is None else np.array(coords, np.int32)
     return _Posted(len(rows), vectors, places, {k: v for k, v in fields.items() if v is not None})
 
 
-def _from_arrow(body: bytes) -> _Posted:
-    if any(map(_is_compressed, pa.ipc.MessageReader.open_stream(body))):
-        raise InputError("send the Arrow stream without compression and without dictionaries")
+def _from_arrow(content: bytearray, max_tiles: int) -> _Posted:
+    body = pa.py_buffer(content)
+    # The schema comes first, and then no more batches than tiles.
+    for batches, message in enumerate(pa.ipc.MessageReader.open_stream(body)):
+        if _is_compressed(message):
+            raise InputError("send the Arrow stream without compression and without dictionaries")
+        if batches > max_tiles:
+            raise TooLargeError(f"there are too many batches; the limit is {max_tiles:,}")
     table = pa.ipc.open_stream(body).read_all()
     names = table.column_names
     if "vector" not in names or len(set(names)) < len(names) or len(table) > len(body):
         raise InputError("the Arrow stream needs one column 'vector', with a row for each tile")
+    if len(table) > max_tiles:
+        raise TooLargeError(f"there are {len(table):,} tiles; the limit is {max_tiles:,}")
     table.validate(full=True)
     if "patient_id" in names and len(table["patient_id"].unique()) > 1:
         raise InputError("the stream holds several patients; post each one's tiles alone")
 
-    def vectors(width: int) -> Array:
-        rows = table["vector"].combine_chunks()
+    def vectors(recipe: Recipe) -> Array:
+        rows, width = table["vector"].combine_chunks(), recipe.width
         lists = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
         kind = rows.type.value_type if isinstance(rows.type, lists) else pa.null()
         if not (pa.types.is_floating(kind) or pa.types.is_integer(kind)):
@@ -102,7 +147,7 @@ def _from_arrow(body: bytes) -> _Posted:
         _require_width(set(pc.list_value_length(rows).fill_null(0).unique().to_pylist()), width)
         if (values := rows.flatten()).null_count:
             raise InputError("a vector holds null")
-        return np.asarray(values.to_numpy()).reshape(len(rows), width)
+        return storable(np.asarray(values.to_numpy()).reshape(len(rows), width), recipe)
 
     coords = None
     if {"x", "y"} <= set(names) and not table["x"].null_count + table["y"].null_count:

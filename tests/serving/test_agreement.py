@@ -22,10 +22,14 @@ def test_the_store_the_slide_http_and_mlflow_agree(lab, family, tmp_path):
     scores = [eigenslide.predict(model, lab.slides / "s03.svs", **where).predictions[0].probability]
     with local_client(model, slide_root=lab.slides, **where) as client:
         job = finished(client, client.post("/v1/jobs", json={"slides": ["s03.svs"]}))
+        posted = {
+            "vectors": vectors,
+            "recipe": client.get("/v1/model").json()["recipe_fingerprint"],
+        }
         answers = [
             job["answer"],
             client.post("/v1/score/patient", json={"patient_id": "s03"}).json(),
-            client.post("/v1/score/vectors", json={"vectors": vectors}).json(),
+            client.post("/v1/score/vectors", json=posted).json(),
         ]
     scores += [answer["probability"] for answer in answers]
 

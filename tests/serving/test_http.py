@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -15,9 +16,13 @@ from servers import wait_until
 from tuning_cohorts import RECIPE, WIDTH, shifted_bags, tune_here, write_cohort
 
 import eigenslide
+from eigenslide.serving.http.vectors import JSON, read_vectors
+from eigenslide.serving.settings import AppSettings
 from eigenslide.store import FeatureStore, Recipe, SlideRecord
+from eigenslide.store.errors import InputError
 
-MODEL, VECTORS, PATIENT = "models:/m@champion", "/v1/score/vectors", "/v1/score/patient"
+MODEL, UNNAMED, PATIENT = "models:/m@champion", "/v1/score/vectors", "/v1/score/patient"
+VECTORS = f"{UNNAMED}?recipe={RECIPE.fingerprint()}"
 LABELS = np.arange(40) % 2
 BAGS = shifted_bags(LABELS, 20, shift=1)
 ROW = [0.0] * WIDTH
@@ -49,7 +54,7 @@ def test_an_answer_is_whole_and_the_same_from_the_store_json_and_arrow(study):
     body = {"vectors": BAGS[1].tolist(), "coords": [[n, 7] for n in range(20)]}
     posted = client.post(VECTORS, json=body | {"clinical_value": "left"}).json()
     rows = study.store.open("a").table().to_table(filter="patient_id = 'a0001'")
-    streamed = client.post(VECTORS, content=arrow_stream(rows), headers=ARROW).json()
+    streamed = client.post(UNNAMED, content=arrow_stream(rows), headers=ARROW).json()
     assert posted["probability"] == pytest.approx(stored["probability"], abs=1e-6)
     assert [(tile["x"], tile["y"]) for tile in posted["top_tiles"]] == [(n, 7) for n in top]
     assert streamed["probability"] == pytest.approx(stored["image_probability"])
@@ -115,7 +120,16 @@ def raw(text):
         (VECTORS, {"json": {"vectors": [ROW, [1.0]]}}, 422, "must hold 8 values, but one holds 1"),
         (VECTORS, {"json": {"vectors": [ROW], "coords": []}}, 422, "but 0 coordinates"),
         (VECTORS, {"json": {"vectors": [ROW], "side": "left"}}, 422, "unknown field"),
-        (VECTORS, {"json": {"vectors": [ROW], "recipe": "other"}}, 422, "made by recipe other"),
+        (UNNAMED, {"json": {"vectors": [ROW], "recipe": "other"}}, 422, "made by recipe other"),
+        (VECTORS, {"json": {"vectors": [ROW], "recipe": "other"}}, 422, "recipe is given twice"),
+        (f"{VECTORS}&top_tiles=1&top_tiles=2", {"json": {"vectors": []}}, 422, "given twice"),
+        (VECTORS, {"json": {"vectors": [], "coords": [[0, 0]] * 5000}}, 413, "many coordinates"),
+        (VECTORS, {"json": {"vectors": ROW}}, 422, "a list of lists of numbers"),
+        (VECTORS, {"json": {"vectors": [[ROW]]}}, 422, "a list of lists of numbers"),
+        (VECTORS, {"json": {"vectors": [["]"]]}}, 422, "a list of lists of numbers"),
+        (VECTORS, {"json": {"coords": {"vectors": [ROW]}}}, 422, "coords"),
+        (VECTORS, raw(f'{{"vectors": [{ROW},]}}'), 422, "can't be read"),
+        (VECTORS, raw(f'{{"vectors": [], "vectors": [{ROW}]}}'), 422, "can't be read"),
         (VECTORS, {"json": {"vectors": [ROW], "top_tiles": -1}}, 422, "top_tiles"),
         (VECTORS, {"content": "x"}, 415, "Content-Type"),
         (VECTORS, {"content": b"junk" * 9, "headers": ARROW}, 422, "can't be read"),
@@ -148,7 +162,53 @@ def test_a_bad_request_gets_its_status_and_a_reason(study, path, body, status, m
 
 def test_rows_of_a_foreign_feature_set_are_refused(study):
     body = arrow_stream(study.store.open("foreign").table().to_table())
-    assert "made by recipe" in study.client.post(VECTORS, content=body, headers=ARROW).text
+    assert "made by recipe" in study.client.post(UNNAMED, content=body, headers=ARROW).text
+
+
+def test_vectors_without_a_recipe_are_scored_only_if_that_is_allowed(study):
+    vectors, allow = {"vectors": BAGS[1].tolist()}, {"allow_missing_recipe": True}
+    right = study.client.post(VECTORS, json=vectors).json()["probability"]
+    assert study.client.post(UNNAMED, json=vectors | allow).json()["probability"] == right
+    with local_client(MODEL, workspace=study.root, **allow) as lenient:
+        for body in ({"json": vectors}, stream({"vector": vectors["vectors"]})):
+            refused = study.client.post(UNNAMED, **body)
+            assert refused.status_code == 422
+            for advice in ("/v1/model", "allow_missing_recipe=true", "--allow-missing-recipe"):
+                assert advice in refused.json()["detail"]
+            assert study.client.post(UNNAMED, params=allow, **body).json()["probability"] == right
+            assert lenient.post(UNNAMED, **body).json()["probability"] == right
+            foreign = lenient.post(UNNAMED, params=allow | {"recipe": "other"}, **body)
+            assert "made by recipe other" in foreign.text
+
+
+def test_the_layout_of_a_json_body_does_not_matter(study):
+    body = {"coords": [[n, 7] for n in range(20)], "vectors": BAGS[1].tolist(), "top_tiles": 2}
+    plain = study.client.post(VECTORS, json=body).raise_for_status().json()
+    assert study.client.post(VECTORS, **raw(json.dumps(body, indent=4))).json() == plain
+
+
+@pytest.mark.parametrize(
+    ("start", "filling", "end"),
+    [
+        (b'{"vectors":[', b"1,", b"1]}"),
+        (b'{"vectors":[', b"[],", b"[]]}"),
+        (b'{"vectors":[[', b"1,", b"1]]}"),
+        (b'{"vectors":[[', b"1,", b""),
+        (b'{"vectors":[],"coords":[', b"[1,1],", b"[1,1]]}"),
+        (b'{"vectors":[],"recipe":"', b"x", b'"}'),
+        (b"", b"[", b""),
+    ],
+)
+def test_a_large_malformed_body_is_refused_in_less_memory_than_it_takes(start, filling, end):
+    body = bytearray(start + filling * (10**7 // len(filling)) + end)
+    settings = AppSettings(MODEL, most_tiles=1000, allow_missing_recipe=True)
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError):
+            read_vectors(body, JSON, {}, RECIPE, settings)
+        assert tracemalloc.get_traced_memory()[1] < len(body) / 10
+    finally:
+        tracemalloc.stop()
 
 
 def test_another_address_needs_a_token(tmp_path):
@@ -185,6 +245,11 @@ def test_the_server_checks_tokens_swaps_models_and_tells_nobody_about_patients(s
             eigenslide.models_promote("m", force=True, workspace=root)
         first, second = sorted(set().union(*(asker.result() for asker in askers)))
         assert first[1] != second[1]
+
+        eigenslide.models_rollback("m", workspace=root)
+        wait_until(lambda: client.get("/v1/model").json()["version"] == 1)
+        eigenslide.models_promote("models:/m/2", force=True, workspace=root)
+        wait_until(lambda: (tmp_path / "log").read_text().count("now serving m version 2") == 2)
 
         client.get("/a0007?a0007")
         client.post(PATIENT, json={"patient_id": "a0007x"})
