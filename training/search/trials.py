@@ -29,7 +29,8 @@ from eigenslide.training.search.plans import Plan, outstanding
 from eigenslide.training.search.summaries import Summaries
 
 RETRIES_AFTER_A_CRASH = 2
-_KILLED_FOR_MEMORY = "OutOfMemoryError"
+_KILLED_FOR_MEMORY = "running low on memory"
+"""Of such a kill by Ray, Tune keeps only the text."""
 
 
 def run_trials(plan: Plan, ledger: Ledger, *, gpus: float, slots: int, budget_bytes: float) -> None:

@@ -39,9 +39,9 @@ class _TextLoader(yaml.BaseLoader):
     def __init__(self, content: bytes) -> None:
         super().__init__(content)
         self._size = 0
-        self._sizes: dict[yaml.Node | None, int] = {}
+        self._sizes: dict[yaml.Node, int] = {}
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         """Counts an alias as all that it stands for, since aliases of aliases multiply."""
         before = self._size
         node = super().compose_node(parent, index)

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import odd_aggregators
 import pytest
+from command_line import run_json
 from tuning_cohorts import shifted_bags, write_cohort
 
 from eigenslide import tune
@@ -25,6 +26,15 @@ def search(tmp_path_factory, private_cache):
         patch.setenv("PYTHONPATH", str(Path(odd_aggregators.__file__).parent), prepend=os.pathsep)
         with connected():
             yield lambda mode: tune(**options, set={"mode": mode})
+
+
+def test_a_worker_that_ray_stops_for_memory_is_called_so(tmp_path):
+    cohort = write_cohort(tmp_path, shifted_bags(LABELS, 5, shift=1), LABELS)
+    options = cohort | {"model": "m", "aggregator": "abmil", "folds": 2}
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    no_room = {"RAY_memory_usage_threshold": "0.001", "RAY_min_memory_free_bytes": "-1"}
+    result = run_json("tune", *flags, cwd=tmp_path, env=no_room, status=3)
+    assert "ran out of memory; lower --memory-gb" in result["error"]
 
 
 def test_a_workers_own_error_reaches_the_user(search):
