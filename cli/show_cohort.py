@@ -35,6 +35,7 @@ def show_cohort(result: "CohortReport", console: Console) -> None:
             "Only in the table": _ids(match.only_in_table) or "none",
             "Only in the store": _ids(match.only_in_store) or "none",
             "No tiles": _ids(match.without_tiles),
+            "Slides left out": _ids(match.slides_left_out),
             "Share a slide": _ids([" = ".join(group) for group in match.copies]),
         }
     grid = Table.grid(padding=(0, 2))

@@ -28,7 +28,8 @@ def show_promotion(result: Promotion, console: Console) -> None:
     if contest := result.contest:
         console.print(
             f"On {count(contest.patients, 'held-out patient')}, {contest.metric} is "
-            f"{contest.challenger:.3f} against the champion's {contest.champion:.3f}."
+            f"{contest.challenger:.3f} against the champion's {contest.champion:.3f}, "
+            f"a difference of {contest.shown_difference}."
         )
     replaced = f", in place of version {result.previous}" if result.previous else ""
     console.print(

@@ -2,7 +2,7 @@
 
 from rich.console import Console
 
-from eigenslide.cli.phrases import MOST_LISTED, count, show_failures, show_table
+from eigenslide.cli.phrases import MOST_LISTED, count, show_failures, show_reasons, show_table
 from eigenslide.serving.predict import PredictReport
 from eigenslide.store.errors import some_of
 
@@ -39,6 +39,12 @@ def show_predictions(report: PredictReport, console: Console) -> None:
         )
     if unlike := [p.patient_id for p in report.predictions if p.unlike_training]:
         console.print(f"Unlike the training slides, so treat with care: {some_of(unlike)}.")
+    if known := [p.patient_id for p in report.predictions if p.trained_on]:
+        console.print(
+            f"The model trained on {count(len(known), 'patient')} of these, so their scores "
+            f"flatter it: {some_of(known)}."
+        )
+    show_reasons("Left out (see --slide-type)", report.left_out, console)
     if report.incomplete:
         console.print(
             f"Not scored, because a slide of theirs failed: {some_of(report.incomplete)}. Repair "

@@ -65,8 +65,9 @@ def show_demo(report: DemoReport, console: Console) -> None:
     elsewhere = report.workspace != WorkspaceSettings().workspace
     workspace = ["--workspace", report.workspace] if elsewhere else []
     model, slide = "models:/demo@champion", f"{report.folder}/slides/synthetic-00.svs"
+    clinical = ["--clinical", f"{report.folder}/clinical.csv"] if report.tune.winner.prior else []
     commands = (
-        ["predict", model, slide, "--clinical", f"{report.folder}/clinical.csv", *workspace],
+        ["predict", model, slide, *clinical, *workspace],
         ["heatmap", model, "--patient", "synthetic-00", *workspace],
         ["serve", model, *workspace],
         ["init"],

@@ -37,6 +37,13 @@ def show_tune(result: TuneReport, console: Console) -> None:
         console.print(Text(f"Prior: {winner.prior}"))
     _show_threshold(result.classes, winner.threshold, console)
     console.print(Text(f"Registered {result.model_uri} as models:/{result.model}@{result.alias}"))
+    if not result.cv.beats_chance:
+        console.print(
+            Text(
+                "Its interval includes chance, so it won't become champion without "
+                f"`models promote --force {result.model_uri}`."
+            )
+        )
     if result.report:
         console.print(f"Report: {result.report}")
 

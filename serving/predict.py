@@ -3,21 +3,25 @@
 import logging
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from eigenslide.pipelines.embed import embed_sources, find_slides
 from eigenslide.pipelines.embedding.work import Target
+from eigenslide.pipelines.sources.records import Rejected, SlideSource
 from eigenslide.serving.settings import PredictSettings
-from eigenslide.serving.stored import StoredPatient, patients_in
+from eigenslide.serving.stored import NO_PATIENT, PatientRule, StoredPatient, patients_in
 from eigenslide.store.errors import InputError, some_of
 from eigenslide.store.feature_set import FeatureSet
 from eigenslide.store.feature_store import FeatureStore
+from eigenslide.store.identifiers import patient_id_of
 from eigenslide.store.layout import SIDE_FOLDER, short_hash
 from eigenslide.store.locations import absolute, remove_folder
 from eigenslide.store.progress import track
 from eigenslide.store.recipe import Frozen
 from eigenslide.store.records import Failure, SlideRecord
 from eigenslide.store.settings import verb
+from eigenslide.store.slide_table import SlideTable
 from eigenslide.store.tables import write_csv
 from eigenslide.store.workspace import Workspace
 from eigenslide.training.cohorts.clinical import read_clinical
@@ -44,6 +48,8 @@ class PredictReport(Frozen):
     """Patients who have tiles, but no score because another of their slides failed."""
     too_little_tissue: list[str]
     """Patients who have tiles, but fewer than the model needs."""
+    left_out: dict[str, str]
+    """Slides of another kind than the model learned from, each with the reason."""
     out: str | None
 
 
@@ -57,12 +63,14 @@ def predict(settings: PredictSettings) -> PredictReport:
     model = load_model(settings.model, workspace)
     clinical = _clinical_values(model, settings)
     store = FeatureStore(workspace.store_uri)
+    rule = PatientRule.of(model, settings, SlideTable(settings.slide_table))
     if settings.source is None:
         features = store.open(str(settings.features))
         model.check_recipe(features.recipe, features=features.name)
-        records = features.slides()
+        records, left_out = rule.apply(features.slides(), features.grouping.read())
+        _refuse_without_patients(records)
     else:
-        features, records = _embed(settings.source, model, store, settings)
+        features, records, left_out = _embed(settings.source, model, rule, store, settings)
     failed = [record for record in records if record.state == "failed"]
     patients = [patient for patient in patients_in(features, records).values() if patient.done]
     predictor = Predictor(model, least_tiles=settings.least_tiles)
@@ -82,14 +90,21 @@ def predict(settings: PredictSettings) -> PredictReport:
         failures=[Failure(slide_id=record.slide_id, reason=record.reason) for record in failed],
         incomplete=[patient.id for patient in patients if patient.failed],
         too_little_tissue=[answer.patient_id for answer in answers if answer.not_scored],
+        left_out=left_out,
         out=settings.out,
     )
+
+
+def _refuse_without_patients(records: Sequence[SlideRecord]) -> None:
+    if records and all(record.reason == NO_PATIENT for record in records):
+        raise InputError(f"{some_of(record.slide_id for record in records)}: {NO_PATIENT}")
 
 
 def _check_out(settings: PredictSettings) -> None:
     if settings.out is None:
         return
-    if absolute(settings.out) in map(absolute, filter(None, (settings.clinical, settings.source))):
+    inputs = settings.clinical, settings.source, settings.slide_table
+    if absolute(settings.out) in map(absolute, filter(None, inputs)):
         raise InputError(f"--out would overwrite the input {settings.out!r}; name another file")
     if Path(settings.out).is_dir():
         raise InputError(f"--out names the folder {settings.out!r}; name a CSV file")
@@ -111,32 +126,49 @@ def _clinical_values(model: TrainedModel, settings: PredictSettings) -> Mapping[
 
 
 def _embed(
-    source: str, model: TrainedModel, store: FeatureStore, settings: PredictSettings
-) -> tuple[FeatureSet, list[SlideRecord]]:
-    """The source's slides in a feature set of the model's recipe."""
+    source: str,
+    model: TrainedModel,
+    rule: PatientRule,
+    store: FeatureStore,
+    settings: PredictSettings,
+) -> tuple[FeatureSet, list[SlideRecord], dict[str, str]]:
+    """A feature set of the model's recipe, and the slides in it of the source's patients."""
     started, recipe = time.time(), model.recipe
     tiling, _ = slide_recipe(model)
     sources = find_slides(source, settings, tile_px=tiling.tile_px)
     if sources.have_regions and not tiling.annotated_regions:
         raise InputError(f"model {model.name!r} learned from whole slides; leave out the regions")
+    rule = replace(rule, needs_patients=rule.needs_patients and not sources.patients_stated)
+    found: list[SlideSource | Rejected] = [*sources.slides, *sources.rejected]
+    offered = {
+        s.slide_id: SlideRecord(slide_id=s.slide_id, patient_id=s.patient_id or s.slide_id)
+        for s in found
+    }
     encoder = encoder_of(model, store.uri, weights=settings.weights)
     if settings.features is None:
+        usable, _ = rule.apply(list(offered.values()), {})
+        _refuse_without_patients(usable)
+        wanted = {record.slide_id for record in usable if record.state == "done"}
+        sources = replace(sources, slides=[s for s in sources.slides if s.slide_id in wanted])
         # Named for the job, so that an interrupted one resumes.
         job = short_hash(absolute(source), model.name, recipe.model_dump_json())
         store = FeatureStore(f"{store.uri}/{SIDE_FOLDER}/predictions/{job}")
     features = store.create(settings.features or "prediction", recipe)
     report = embed_sources(sources, [Target(encoder, features)], settings, started=started)
-    stored = {record.slide_id: record for record in features.slides()}
-    records = {slide.slide_id: stored[slide.slide_id] for slide in sources.slides}
-    records |= {
-        slide.slide_id: SlideRecord(slide_id=slide.slide_id, patient_id=slide.patient_id)
-        for slide in sources.rejected
-    }
+    records = offered | {record.slide_id: record for record in features.slides()}
     # The set may still hold the rows of a file that has since been replaced by one that fails.
     for failure in report.failures:
         failed = {"state": "failed", "reason": failure.reason}
         records[failure.slide_id] = records[failure.slide_id].model_copy(update=failed)
-    return features, list(records.values())
+    # A scratch set may hold slides of an interrupted job that the source has since lost.
+    known = [r for r in records.values() if settings.features or r.slide_id in offered]
+    kept, left_out = rule.apply(known, features.grouping.read())
+    patients = {patient_id_of(r.patient_id) for r in kept if r.slide_id in offered}
+    return (
+        features,
+        [record for record in kept if patient_id_of(record.patient_id) in patients],
+        {s: why for s, why in left_out.items() if s in offered or patient_id_of(s) in patients},
+    )
 
 
 def _score(
@@ -163,6 +195,7 @@ def _write(predictions: Sequence[Prediction], model: TrainedModel, uri: str) -> 
     columns = ["patient_id", "probability", "prediction", "image_probability", "slides", "tiles"]
     columns += ["unlike_training"] if model.reference else []
     columns += ["clinical_absent"] if model.prior else []
+    columns.append("trained_on")
     classes = model.classes if len(model.classes) > 2 else ()
     write_csv(
         uri,

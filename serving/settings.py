@@ -6,13 +6,14 @@ from typing import Annotated, Literal
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from eigenslide.pipelines.settings import SlideSettings
-from eigenslide.store.settings import Location, OneOrMore, WorkspaceSettings, settings
+from eigenslide.store.settings import Location, OneOrMore, settings
+from eigenslide.training.cohorts.settings import PatientSettings
 
 TileCount = Annotated[int, Field(ge=0, le=100)]
 
 
 @settings
-class PredictSettings(SlideSettings):
+class PredictSettings(SlideSettings, PatientSettings):
     """Score patients with a model, from slides or from stored features."""
 
     model: Location
@@ -37,7 +38,7 @@ class PredictSettings(SlideSettings):
 
 
 @settings
-class HeatmapSettings(WorkspaceSettings):
+class HeatmapSettings(PatientSettings):
     """Draw where on each slide a model finds its evidence, from stored features."""
 
     model: Location
@@ -60,7 +61,7 @@ class HeatmapSettings(WorkspaceSettings):
 
 
 @settings
-class AppSettings(WorkspaceSettings):
+class AppSettings(PatientSettings):
     """What the HTTP app takes, whichever server runs it."""
 
     model: Location

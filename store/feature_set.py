@@ -1,8 +1,8 @@
 """One feature set: reading bags from it, and adding slides to it."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence, Set
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager, suppress
 from copy import copy
 from dataclasses import dataclass
 from typing import Any
@@ -40,7 +40,9 @@ class Staged:
 class FeatureSet:
     """The vectors of one recipe. It follows other writers, unless it was opened at a tag."""
 
-    def __init__(self, store_uri: str, name: str, tag: str | None = None) -> None:
+    def __init__(
+        self, store_uri: str, name: str, tag: str | None = None, version: int | None = None
+    ) -> None:
         self.store_uri, self.name, self.tag = store_uri, name, tag
         self.uri = f"{store_uri}/{name}.lance"
         self.side_uri = f"{store_uri}/{layout.SIDE_FOLDER}/sets/{name}"
@@ -48,12 +50,14 @@ class FeatureSet:
         table = open_table(self.uri)
         if table is None:
             raise InputError(f"there is no feature set {name!r} in {store_uri}")
-        if tag is not None:
+        if version is not None:
+            table = table.checkout_version(version)
+        elif tag is not None:
             if tag not in (tags := table.tags.list()):
                 raise InputError(f"{name!r} has no tag {tag!r}; it has {some_of(tags) or 'none'}")
             table = table.checkout_version(tag)
         self.recipe = layout.recipe_of(table.schema, name)
-        self._table, self._follows = table, tag is None
+        self._table, self._follows = table, tag is None and version is None
         self.inventory = Inventory(f"{self.side_uri}/inventory.json")
         self.outcomes = Outcomes(f"{self.side_uri}/outcomes")
         self.deleted = Outcomes(f"{self.side_uri}/deleted")
@@ -61,7 +65,8 @@ class FeatureSet:
         self.grouping = Grouping(f"{self.side_uri}/grouping.json")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FeatureSet, (self.store_uri, self.name, self.tag)
+        version = None if self._follows else self._table.version
+        return FeatureSet, (self.store_uri, self.name, self.tag, version)
 
     def __copy__(self) -> "FeatureSet":
         """Without this, `copy` would go through `__reduce__` and open the table again."""
@@ -116,14 +121,35 @@ class FeatureSet:
         """Tag the version that is current now, and return a view that stays there."""
         if self.tag is not None:
             return self
+        view = self.as_it_is_now()
+        view._create_tag(view.pin_name)
+        return FeatureSet(self.store_uri, self.name, view.pin_name)
+
+    @property
+    def pin_name(self) -> str:
+        return self.tag or f"{PIN_PREFIX}{self.table().version}"
+
+    @contextmanager
+    def held_for(self, job: str) -> Iterator[None]:
+        """Keep a view's version from being cleaned away, under a tag that goes with the job.
+
+        A job that is killed leaves the tag, and removes it when it is run again.
+        """
+        tag = f"{self.pin_name}-{layout.short_hash(job)[:8]}"
+        self._create_tag(tag)
+        try:
+            yield
+        finally:
+            with suppress(OSError, ValueError):
+                self.table().tags.delete(tag)
+
+    def _create_tag(self, tag: str) -> None:
         table = self.table()
-        tag = f"{PIN_PREFIX}{table.version}"
         try:
             table.tags.create(tag, table.version)
         except (OSError, ValueError):
             if tag not in table.tags.list():
                 raise
-        return FeatureSet(self.store_uri, self.name, tag)
 
     @property
     def derived(self) -> Derived:

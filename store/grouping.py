@@ -1,9 +1,10 @@
 """Whose the slides are that were stored without a patient, as the tables of `tune` last said."""
 
 import json
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 
 from eigenslide.store.locations import read_file, write_file
+from eigenslide.store.records import SlideRecord
 
 
 class Grouping:
@@ -22,3 +23,13 @@ class Grouping:
     def drop(self, slide_ids: Set[str]) -> None:
         if not slide_ids.isdisjoint(patient_of := self.read()):
             self.write({s: patient for s, patient in patient_of.items() if s not in slide_ids})
+
+
+def regrouped(records: Iterable[SlideRecord], patient_of: Mapping[str, str]) -> list[SlideRecord]:
+    """The slides under those patients, except where a patient was corrected in the store."""
+    return [
+        record.model_copy(update={"patient_id": patient_of[record.slide_id]})
+        if record.slide_id in patient_of and not record.patient_corrected
+        else record
+        for record in records
+    ]

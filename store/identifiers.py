@@ -9,8 +9,8 @@ from typing import NamedTuple
 # match at its first "TCGA". R writes dots for the dashes.
 _BARCODE = re.compile(
     r"TCGA[-._](?P<site>[A-Z0-9]{2})[-._](?P<participant>[A-Z0-9]{4})(?![A-Z0-9])"
-    r"(?:[-._](?P<sample>\d\d[A-Z])[-._](?P<portion>\d\d)[-._](?P<section>[A-Z]{2}[A-Z0-9]{1,2})"
-    r"(?![A-Z0-9]))?",
+    r"(?:[-._](?P<sample>\d\d[A-Z]?)(?![A-Z0-9])"
+    r"(?:[-._](?P<portion>\d\d)[-._](?P<section>[A-Z]{2}[A-Z0-9]{1,2})(?![A-Z0-9]))?)?",
     re.IGNORECASE | re.ASCII,
 )
 _UUID = re.compile(r"\.[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
@@ -29,6 +29,8 @@ class Barcode(NamedTuple):
     """The tissue source site."""
     slide: str | None
     """None for the barcode of a patient, a sample or an aliquot."""
+    sample: str | None = None
+    """The sample's type, such as 01 for a primary tumour, and its vial's letter if it is given."""
 
 
 def tcga_barcode(text: str) -> Barcode | None:
@@ -37,7 +39,8 @@ def tcga_barcode(text: str) -> Barcode | None:
     if found is None:
         return None
     parts = ["TCGA", *(part.upper() for part in found.groups() if part)]
-    return Barcode("-".join(parts[:3]), parts[1], "-".join(parts) if found["section"] else None)
+    slide = "-".join(parts) if found["section"] else None
+    return Barcode("-".join(parts[:3]), parts[1], slide, parts[3] if found["sample"] else None)
 
 
 def without_extension(name: str) -> str:

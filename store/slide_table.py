@@ -45,6 +45,9 @@ def _read(uri: str) -> dict[str, Listed]:
     kinds = ((*SLIDE_COLUMNS, *_FILE_COLUMNS), PATIENT_COLUMNS, MPP_COLUMNS)
     table = read_table(uri, wanted=[name for names in kinds for name in names])
     columns = [table.find(*names) for names in kinds]
+    others = [column for column in table.columns if column not in columns]
+    if columns[1] is None and columns[2] is None and len(others) == 1:
+        columns[1] = others[0]
     if columns[0] is None or not any(columns[1:]):
         raise InputError(
             f"{table.source} is not a slide table: its header has {some_of(table.columns)}. It "

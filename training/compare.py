@@ -42,26 +42,30 @@ def compare(settings: CompareSettings) -> Comparison:
         raise InputError("a model without a test split can only be compared with another model")
     require_comparable(a, b)
     positive = _positive_class(settings.positive, [(a, first.classes), (b, second.classes)])
-    tests, notes = _on_patients(a, b, positive), []
+    folds = (_folds(a, None if held_out else first), _folds(b, None if held_out else second))
+    tests, notes = _on_patients(a, b, positive, folds), []
     if not held_out:
         notes.append("out-of-fold scores flatter each search's winner; a test split would not")
-    if (
-        positive
-        and first.folds
-        and first.folds == second.folds
-        and len({*first.folds.values()}) > 2
-    ):
-        by_fold = [_fold_aurocs(each, positive) for each in (first, second)]
-        means = {
-            name: defined(float(np.mean(v)))
-            for name, v in zip(("first", "second"), by_fold, strict=True)
-        }
-        p_value = paired_t_test(*by_fold)
-        tests.append(
-            Difference(test="paired t", measure="AUROC over folds", **means, p_value=p_value)
-        )
+    if not (first.folds and second.folds):
+        notes.append("the paired t-test is over folds, which a file of scores doesn't have")
+    elif not positive:
+        notes.append("the paired t-test needs two classes")
+    elif first.folds != second.folds:
+        notes.append("the paired t-test needs both models tuned on the same folds")
+    elif len({*first.folds.values()} - {""}) < 2:
+        notes.append("the paired t-test needs two folds or more, and a val split is one")
     else:
-        notes.append("the paired t-test needs two classes and both models tuned on the same folds")
+        by_fold = np.array([_fold_aurocs(each, positive) for each in (first, second)])
+        means = by_fold[:, ~np.isnan(by_fold).any(axis=0)].mean(axis=1)
+        tests.append(
+            Difference(
+                test="paired t",
+                measure="AUROC over folds",
+                first=means[0],
+                second=means[1],
+                p_value=paired_t_test(*by_fold),
+            )
+        )
     return Comparison(
         first=settings.first,
         second=settings.second,
@@ -72,8 +76,16 @@ def compare(settings: CompareSettings) -> Comparison:
     )
 
 
-def _on_patients(a: ScoreSheet, b: ScoreSheet, positive: str | None) -> list[Difference]:
-    """These tests count each patient once, so of several sub-bags they take the first."""
+def _folds(scores: ScoreSheet, evidence: Evidence | None) -> Array:
+    """Which model scored each patient: one for them all, or that of its fold."""
+    fold_of = evidence.folds if evidence and evidence.folds else {}
+    return np.unique([fold_of.get(p, "") for p in scores.patient_ids], return_inverse=True)[1]
+
+
+def _on_patients(
+    a: ScoreSheet, b: ScoreSheet, positive: str | None, folds: tuple[Array, Array]
+) -> list[Difference]:
+    # McNemar's test counts each patient once, so of several sub-bags it takes the first.
     right_a, right_b = (each.predictions[:, 0] == each.labels for each in (a, b))
     tests = [
         Difference(
@@ -85,37 +97,30 @@ def _on_patients(a: ScoreSheet, b: ScoreSheet, positive: str | None) -> list[Dif
         )
     ]
     if positive:
-        members, scores_a, scores_b = (
-            a.labels == positive,
-            a.probabilities[:, :1],
-            b.probabilities[:, :1],
-        )
+        members = a.labels == positive
         tests.append(
             Difference(
                 test="DeLong",
                 measure="AUROC",
-                first=defined(_auroc(scores_a, members)),
-                second=defined(_auroc(scores_b, members)),
-                p_value=delong(members, scores_a[:, 0], scores_b[:, 0]),
+                first=defined(_auroc(a.probabilities, members, folds[0])),
+                second=defined(_auroc(b.probabilities, members, folds[1])),
+                p_value=delong(members, (a.probabilities, b.probabilities), folds),
             )
         )
     return tests
 
 
-def _auroc(scores: Array, positive: Array) -> float:
-    patients = len(positive)
-    return float(auroc(scores, positive, np.ones((1, patients)), np.zeros(patients, int))[0])
+def _auroc(scores: Array, positive: Array, folds: Array) -> float:
+    return float(auroc(scores, positive, np.ones((1, len(positive))), folds)[0])
 
 
-def _fold_aurocs(evidence: Evidence, positive: str) -> list[float]:
-    calls, fold_of = evidence.out_of_fold, evidence.folds
+def _fold_aurocs(evidence: Evidence, positive: str) -> Array:
+    calls = evidence.out_of_fold
     assert calls is not None
-    assert fold_of is not None
-    folds = np.array([fold_of[patient] for patient in calls.patient_ids])
-    return [
-        _auroc(calls.probabilities[folds == fold], calls.labels[folds == fold] == positive)
-        for fold in np.unique(folds)
-    ]
+    folds = _folds(calls, evidence)
+    return auroc(
+        calls.probabilities, calls.labels == positive, folds == np.unique(folds)[:, None], folds
+    )
 
 
 def _positive_class(

@@ -8,6 +8,7 @@ from eigenslide.training.cohorts.cohort import NO_FOLD
 from eigenslide.training.evaluation.cross_validation import Choice, choose_and_estimate
 from eigenslide.training.evaluation.scores import Scores, by_hospital
 from eigenslide.training.evaluation.shortcuts import shortcuts
+from eigenslide.training.folds import leaves_hospitals_out
 from eigenslide.training.held_out import score_held_out
 from eigenslide.training.lineage import lineage_of, reference_of
 from eigenslide.training.model import ModelSpec, TrainedModel
@@ -50,6 +51,8 @@ def conclude(
         decision=choice.decision,
         least_tiles=min(ceil(seen.sizes.min() * LEAST_SHARE_OF_SMALLEST_BAG), ALWAYS_ENOUGH_TILES),
         lineage=lineage_of(seen, job),
+        slide_type=seen.slide_type,
+        grouped_by_tables=seen.grouped_by_tables,
     )
     weights = [ledger.weights(Fit(best, fold)) for fold in range(job.n_folds)]
     model = TrainedModel(spec, weights, reference_of(seen, job))
@@ -61,7 +64,10 @@ def conclude(
         problem, choice, ledger.out_of_fold(best), settings
     )
     _note_harmful_prior(cv, notes)
-    if not settings.hospital_folds:
+    if choice.decision.prior is None and any(problem.rule.priors):
+        column = settings.side_column or settings.prior_column
+        notes.add(f"column {column!r} adds too little to the image, so the model has no prior")
+    if not leaves_hospitals_out(seen, job.folds):
         _note_telling_hospital(cv, notes)
     test = None
     if len(problem.test):
@@ -106,9 +112,13 @@ def _validation_scores(
 ) -> tuple[Scores, Sheet]:
     job, seen, screening_folds = problem.job, problem.seen, problem.plan.screening_folds
     validated = seen.take(job.folds != NO_FOLD)
-    patients, prior = validated.patients(), choice.decision.prior
+    patients, prior = validated.patients(job.folds[job.folds != NO_FOLD]), choice.decision.prior
     final, image = choice.decision.apply(own, patients)
     method = "validation split" if job.n_folds == 1 else f"{job.n_folds}-fold cross-validation"
+    if leaves_hospitals_out(seen, job.folds):
+        method += " by hospital"
+    elif len(set(seen.cohort.hospitals or ())) == 1:
+        method += " within one hospital"
     unseen = f", on the {job.n_folds - screening_folds} folds that early stopping never saw"
     scores = Scores(
         **dict(choice.estimate),
@@ -133,5 +143,5 @@ def _note_telling_hospital(cv: Scores, notes: Notes) -> None:
     if (alone := cv.shortcuts.hospital) and alone >= NOTABLE_HOSPITAL_AUROC:
         notes.add(
             f"hospital alone predicts the label with AUROC {alone:.2f}, so the estimate may not "
-            "hold at a new hospital; --hospital-folds gives one that does"
+            "hold at a new hospital; folds that keep each hospital whole give one that does"
         )

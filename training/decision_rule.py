@@ -2,12 +2,13 @@
 
 from eigenslide.store.errors import InputError, some_of
 from eigenslide.training.cohorts.cohort import Cohort
-from eigenslide.training.cohorts.spellings import value_key
+from eigenslide.training.cohorts.spellings import number_in, value_key
 from eigenslide.training.evaluation.decision import DecisionRule
-from eigenslide.training.evaluation.priors import LEFT_FACTOR, Prior
+from eigenslide.training.evaluation.priors import LEFT_FACTOR, Prior, Trend
 from eigenslide.training.settings import TuneSettings
 
 MOST_PRIOR_VALUES = 200
+MAX_NUMBERED_CATEGORIES = 10
 
 
 def decision_rule(settings: TuneSettings, cohort: Cohort) -> DecisionRule:
@@ -29,22 +30,37 @@ def _priors(settings: TuneSettings, cohort: Cohort) -> tuple[Prior | None, ...]:
             raise InputError("a prior needs a column; pass --side-column or --prior-column")
         return (None,)
     values = sorted({value for value in cohort.clinical or () if value})
-    if len(values) > MOST_PRIOR_VALUES:
+    numeric = not settings.factor and _are_numbers(values, column)
+    if len(values) > MOST_PRIOR_VALUES and not numeric:
         raise InputError(
             f"column {column!r} has {len(values):,} different values, and a prior takes "
             f"{MOST_PRIOR_VALUES}; add a column that groups them"
         )
-    preset = sides and len(cohort.classes) == 2
-    kinds = settings.prior or ("factors" if settings.factor or preset else "odds",)
+    contenders = ("none", "odds", "factors")[: 3 if sides and len(cohort.classes) == 2 else 2]
+    kinds = settings.prior or (("factors",) if settings.factor else contenders)
     if settings.factor and "factors" not in kinds:
         raise InputError("--factor has no effect without --prior factors; drop one of them")
     priors: list[Prior | None] = []
     for kind in dict.fromkeys(kinds):
         if kind == "factors":
             priors += _factor_priors(settings, column, values, len(cohort.classes))
+        elif kind == "odds":
+            trend = Trend() if numeric else None
+            priors.append(Prior(kind="odds", column=column, sides=sides, trend=trend))
         else:
-            priors.append(Prior(kind=kind, column=column, sides=sides) if kind == "odds" else None)
+            priors.append(None)
     return tuple(priors)
+
+
+def _are_numbers(values: list[str], column: str) -> bool:
+    """A few different numbers, such as stages, are categories."""
+    words = [value for value in values if number_in(value) is None]
+    numeric = len(values) - len(words) > max(MAX_NUMBERED_CATEGORIES, len(words))
+    if numeric and words:
+        raise InputError(
+            f"column {column!r} holds numbers, but also {some_of(words)}; correct or empty those"
+        )
+    return numeric
 
 
 def _factor_priors(

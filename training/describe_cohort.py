@@ -7,7 +7,7 @@ from eigenslide.store.recipe import Frozen
 from eigenslide.store.settings import verb
 from eigenslide.store.workspace import Workspace
 from eigenslide.training.cohorts.cohort import NO_FOLD
-from eigenslide.training.cohorts.join import join
+from eigenslide.training.cohorts.join import join, with_one_spelling
 from eigenslide.training.cohorts.read import read_cohort
 from eigenslide.training.cohorts.settings import CohortSettings
 
@@ -23,6 +23,7 @@ class StoreMatch(Frozen):
     only_in_store: list[str]
     without_tiles: dict[str, str]
     copies: list[list[str]]
+    slides_left_out: dict[str, str]
 
 
 class CohortReport(Frozen):
@@ -48,11 +49,18 @@ def cohort(settings: CohortSettings) -> CohortReport:
     """Show how a clinical table is read."""
     read = read_cohort(settings.table, settings)
     match = None
-    if settings.features is not None:
+    if settings.features is None:
+        read = with_one_spelling(read)
+    else:
         from eigenslide.store.feature_store import FeatureStore
 
         features = FeatureStore(Workspace.of(settings).store_uri).open(settings.features)
-        joined = join(read, features.slides())
+        joined = join(
+            read,
+            features.slides(),
+            slide_type=settings.slide_type,
+            grouping=features.grouping.read(),
+        )
         match = StoreMatch(
             features=settings.features,
             patients=len(joined.cohort),
@@ -62,6 +70,7 @@ def cohort(settings: CohortSettings) -> CohortReport:
             only_in_store=list(joined.only_in_store),
             without_tiles=dict(joined.without_tiles),
             copies=list(map(list, joined.copies)),
+            slides_left_out=dict(joined.slides_left_out),
         )
     folds = [] if read.folds is None else read.folds.tolist()
     return CohortReport(

@@ -6,41 +6,30 @@ import numpy as np
 
 from eigenslide.store.errors import InputError, some_of
 from eigenslide.store.feature_store import FeatureStore
-from eigenslide.store.identifiers import loose_id
 from eigenslide.store.settings import verb
 from eigenslide.store.tables import read_table, write_csv
 from eigenslide.store.workspace import Workspace
 from eigenslide.training.cohorts.cohort import Cohort
 from eigenslide.training.cohorts.read import read_cohort
 from eigenslide.training.cohorts.spellings import value_key
-from eigenslide.training.held_out import score_held_out
-from eigenslide.training.model import TrainedModel, fingerprint
+from eigenslide.training.held_out import HeldOut, score_held_out
+from eigenslide.training.model import TrainedModel
 from eigenslide.training.registry import load_model
 from eigenslide.training.results import Evaluation
-from eigenslide.training.sample import Notes, Sample, sample_of
+from eigenslide.training.sample import Notes, Sample
 from eigenslide.training.settings import EvaluateSettings
+from eigenslide.training.slides_as_patients import checked_sample
 
 
 @verb(EvaluateSettings)
 def evaluate(settings: EvaluateSettings) -> Evaluation:
     """Score a registered model on labelled patients that it never saw."""
-    workspace, notes = Workspace.of(settings), Notes()
-    model = load_model(settings.model, workspace)
-    features = FeatureStore(workspace.store_uri).open(settings.features)
-    model.check_recipe(features.recipe, features=features.name)
-    cohort = read_cohort(settings.labels, _with_prior_column(settings, model, notes))
-    sample = sample_of(_in_terms_of(model, cohort, settings, notes), features.slides(), notes)
-    if settings.split_column:
-        sample = sample.take(sample.in_split("test"))
-        if not len(sample):
-            raise InputError(f"column {settings.split_column!r} puts nobody with tiles in test")
-    _refuse_known_patients(model, sample)
-
-    scores, sheet, _ = score_held_out(model, features, sample, settings, notes)
+    model, notes = load_model(settings.model, Workspace.of(settings)), Notes()
+    sample, held_out = score_cohort(model, settings, notes)
     if settings.out:
-        write_csv(settings.out, *sheet)
+        write_csv(settings.out, *held_out.whole_bags)
     return Evaluation(
-        **dict(scores),
+        **dict(held_out.scores),
         model=model.name,
         version=model.version,
         threshold=model.threshold,
@@ -48,6 +37,22 @@ def evaluate(settings: EvaluateSettings) -> Evaluation:
         excluded=dict(sample.cohort.excluded),
         notes=notes,
     )
+
+
+def score_cohort(
+    model: TrainedModel, settings: EvaluateSettings, notes: Notes
+) -> tuple[Sample, HeldOut]:
+    features = FeatureStore.of(settings).open(settings.features)
+    model.check_recipe(features.recipe, features=features.name)
+    cohort = read_cohort(settings.labels, _with_prior_column(settings, model, notes))
+    settings = replace(settings, slide_type=settings.slide_type or model.spec.slide_type)
+    sample = checked_sample(_in_terms_of(model, cohort, settings, notes), features, settings, notes)
+    if settings.split_column:
+        sample = sample.take(sample.in_split("test"))
+        if not len(sample):
+            raise InputError(f"column {settings.split_column!r} puts nobody with tiles in test")
+    _refuse_known_patients(model, sample)
+    return sample, score_held_out(model, features, sample, settings, notes)
 
 
 def _with_prior_column(
@@ -98,15 +103,14 @@ def _in_terms_of(
 
 
 def _refuse_known_patients(model: TrainedModel, sample: Sample) -> None:
-    patients, slides = set(model.spec.lineage.patients), set(model.spec.lineage.slides)
     ids = sample.cohort.patient_ids
-    if known := [patient for patient in ids if fingerprint(loose_id(patient)) in patients]:
+    if known := [patient for patient in ids if model.knows_patient(patient)]:
         raise InputError(
             f"model {model.name!r} was trained on {len(known):,} of these patients: "
             f"{some_of(known)}; leave them out of the table, or pass --split-column. If they are "
             "other people with the same ids, give them new ids"
         )
-    if copied := [p for p in ids if slides.intersection(map(fingerprint, sample.contents(p)))]:
+    if copied := [p for p in ids if any(map(model.knows_slide, sample.contents(p)))]:
         raise InputError(
             f"model {model.name!r} was trained on slides of {some_of(copied)}, under other ids; "
             "leave these patients out of the table"

@@ -10,7 +10,7 @@ from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 from eigenslide.store.errors import InputError, some_of
 from eigenslide.training.aggregators.bags import Array
 from eigenslide.training.cohorts.cohort import NO_FOLD
-from eigenslide.training.sample import Sample
+from eigenslide.training.sample import Notes, Sample
 
 LEAST_OF_A_CLASS = 2
 
@@ -24,33 +24,78 @@ def set_test_aside(sample: Sample) -> tuple[Sample, Sample]:
     return sample.take(~tested), sample.take(tested)
 
 
-def assign_folds(sample: Sample, *, count: int, by_hospital: bool, seed: int) -> Array:
-    """Each patient's fold. With a val split there is one fold, and the rest have `NO_FOLD`."""
+def assign_folds(
+    sample: Sample, notes: Notes, *, count: int, by_hospital: bool | None, seed: int
+) -> Array:
+    """Each patient's fold. With a val split there is one fold, and the rest have `NO_FOLD`.
+
+    With `by_hospital` None, folds go by hospital if hospitals are known and the table has none.
+    """
+    hospitals = set(_hospitals(sample) if by_hospital else sample.cohort.hospitals or ())
+    if len(hospitals) == 1:
+        notes.add(
+            f"all patients are from {some_of(hospitals)}: the estimate is for that hospital alone"
+        )
     if sample.cohort.folds is not None:
         folds = np.unique(sample.cohort.folds, return_inverse=True)[1]
     elif sample.in_split("val").any():
         folds = np.where(sample.in_split("val"), 0, NO_FOLD)
+    elif len(hospitals) > 1 and by_hospital is not False:
+        folds = _by_hospital(sample, count, seed, notes)
     else:
-        folds = _stratified(sample, count, by_hospital, seed)
+        folds = _stratified(sample, groups_of(sample, by_hospital=False), count, seed)
     _refuse_parted_copies(sample, folds, "different folds")
-    if by_hospital:
-        _refuse_parted_hospitals(sample, folds)
+    if by_hospital and len(hospitals) > 1 and (parted := parted_hospital(sample, folds)):
+        raise InputError(
+            f"the table's own folds divide hospital {parted!r}; correct them, or omit "
+            "--hospital-folds"
+        )
     _refuse_starved(sample, folds)
     return folds
 
 
-def _stratified(sample: Sample, count: int, by_hospital: bool, seed: int) -> Array:
+def _by_hospital(sample: Sample, count: int, seed: int, notes: Notes) -> Array:
+    """As many folds as asked for, unless too few hospitals send some class to fill them."""
+    labels, groups = sample.cohort.labels, groups_of(sample, by_hospital=True)
+    for place, name in enumerate(sample.cohort.classes):
+        if len(set(groups[labels == place])) == 1:
+            senders = sorted(set(np.array(_hospitals(sample))[labels == place].tolist()))
+            tied = ", which share slides" if len(senders) > 1 else ""
+            raise InputError(
+                f"every {name!r} patient comes from hospital {some_of(senders)}{tied}, so a model "
+                "could learn the hospital in place of the class, and no other hospital could show "
+                "it. Add such patients from elsewhere; --no-hospital-folds gives an estimate that "
+                "holds for these hospitals alone"
+            )
+    hospitals = groups.max() + 1
+    # Patients are ranked within their fold, so a fold of one class is wasted.
+    divisions = []
+    for fewer in range(min(count, hospitals), 1, -1):
+        folds = groups if fewer == hospitals else _stratified(sample, groups, fewer, seed)
+        mixed = [fold for fold in np.unique(folds) if np.ptp(labels[folds == fold])]
+        divisions.append((np.isin(folds, mixed).sum(), folds))
+        if len(mixed) == fewer or (fewer == hospitals <= count and len(mixed) > 1):
+            break
+    else:
+        folds = max(divisions, key=lambda division: division[0])[1]
+    made = folds.max() + 1
+    how = "one at a time" if made == hospitals else f"in {made} folds"
+    why = ", as more would not each hold two classes" if made < min(count, hospitals) else ""
+    notes.add(f"the {len(set(_hospitals(sample))):,} hospitals are left out {how}{why}")
+    return folds
+
+
+def _stratified(sample: Sample, groups: Array, count: int, seed: int) -> Array:
     labels = sample.cohort.labels
     if min(sample.cohort.class_counts().values()) < count:
         raise InputError(
             f"{count} folds need at least {count} training patients of each class, but there are "
             f"{_counts(sample)}; add patients, or lower --folds"
         )
-    groups = groups_of(sample, by_hospital)
     if groups.max() + 1 < count:
         raise InputError(
-            f"{count} folds need {count} separate groups of patients, but hospitals and shared "
-            f"slides leave {groups.max() + 1}; lower --folds"
+            f"{count} folds need {count} separate groups of patients, but shared slides leave "
+            f"{groups.max() + 1}; lower --folds"
         )
     kind = StratifiedKFold if groups.max() + 1 == len(sample) else StratifiedGroupKFold
     folds = np.empty(len(sample), int)
@@ -61,7 +106,7 @@ def _stratified(sample: Sample, count: int, by_hospital: bool, seed: int) -> Arr
     return np.unique(folds, return_inverse=True)[1]
 
 
-def groups_of(sample: Sample, by_hospital: bool) -> Array:
+def groups_of(sample: Sample, *, by_hospital: bool) -> Array:
     """Number the sets of patients that must stay together."""
     row_of = {patient: row for row, patient in enumerate(sample.cohort.patient_ids)}
     ties = [(row, row) for row in row_of.values()]
@@ -90,14 +135,15 @@ def _refuse_parted_copies(sample: Sample, parts: Array, between: str) -> None:
             )
 
 
-def _refuse_parted_hospitals(sample: Sample, folds: Array) -> None:
+def parted_hospital(sample: Sample, folds: Array) -> str | None:
+    """A hospital that has patients in several folds, if there is one."""
     fold_of: dict[str, int] = {}
-    for hospital, fold in zip(_hospitals(sample), folds.tolist(), strict=True):
-        if fold_of.setdefault(hospital, fold) != fold:
-            raise InputError(
-                f"the table's own folds divide hospital {hospital!r}; correct them, or omit "
-                "--hospital-folds"
-            )
+    pairs = zip(_hospitals(sample), folds.tolist(), strict=True)
+    return next((name for name, fold in pairs if fold_of.setdefault(name, fold) != fold), None)
+
+
+def leaves_hospitals_out(sample: Sample, folds: Array) -> bool:
+    return sample.cohort.hospitals is not None and parted_hospital(sample, folds) is None
 
 
 def _refuse_starved(sample: Sample, folds: Array) -> None:

@@ -8,6 +8,7 @@ from eigenslide.store.feature_set import FeatureSet
 from eigenslide.store.progress import track
 from eigenslide.training.aggregators.bags import Array
 from eigenslide.training.evaluation.bag_size import draw_count
+from eigenslide.training.evaluation.metrics import Calls
 from eigenslide.training.evaluation.scores import Metrics, Scores, by_hospital, with_intervals
 from eigenslide.training.evaluation.shortcuts import shortcuts
 from eigenslide.training.model import TrainedModel
@@ -26,6 +27,8 @@ class HeldOut(NamedTuple):
     """Each patient's score on all its tiles, as `predict` gives it."""
     judged: Sheet
     """The scores behind the metrics: the same, or those of size-matched sub-bags."""
+    calls: Calls
+    """Those again, as arrays."""
 
 
 def score_held_out(
@@ -62,7 +65,9 @@ def score_held_out(
         bag_sizes_matched=matched,
         all_tiles=with_intervals(on_all_tiles[0], patients, **sampling) if matched else None,
     )
-    return HeldOut(scores, score_sheet(sample, *on_all_tiles), score_sheet(sample, final, image))
+    return HeldOut(
+        scores, score_sheet(sample, *on_all_tiles), score_sheet(sample, final, image), final
+    )
 
 
 def _own_probabilities(

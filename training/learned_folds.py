@@ -8,7 +8,7 @@ from eigenslide.store.errors import InputError, some_of
 from eigenslide.store.identifiers import loose_id
 from eigenslide.store.recipe import Folds, Recipe
 from eigenslide.training.aggregators.bags import Array
-from eigenslide.training.folds import assign_folds, groups_of
+from eigenslide.training.folds import assign_folds, groups_of, leaves_hospitals_out
 from eigenslide.training.model import fingerprint
 from eigenslide.training.sample import Notes, Sample
 
@@ -31,7 +31,9 @@ def remember(sample: Sample, folds: Array) -> Folds:
     )
 
 
-def recalled_folds(seen: Sample, test: Sample, recipe: Recipe, *, by_hospital: bool) -> Array:
+def recalled_folds(
+    seen: Sample, test: Sample, recipe: Recipe, notes: Notes, *, by_hospital: bool | None
+) -> Array:
     """Each patient's fold: the one whose network never saw them. Others even the folds out."""
     learned = recipe.folds
     assert learned is not None
@@ -42,7 +44,9 @@ def recalled_folds(seen: Sample, test: Sample, recipe: Recipe, *, by_hospital: b
             "finetune or probe again with this --split-column"
         )
     _refuse_other_class_order(seen, recipe, learned)
-    groups, labels = groups_of(seen, by_hospital), seen.cohort.labels
+    together = _were_by_hospital(seen, learned) if by_hospital is None else by_hospital
+    together &= len(set(seen.cohort.hospitals or ())) != 1
+    groups, labels = groups_of(seen, by_hospital=together), seen.cohort.labels
     settled = _folds_of_groups(seen, groups, learned)
     folds = np.array([settled.get(group, -1) for group in groups.tolist()])
     if seen.cohort.folds is not None:
@@ -63,7 +67,13 @@ def recalled_folds(seen: Sample, test: Sample, recipe: Recipe, *, by_hospital: b
             f"only {len(np.unique(folds))}; use the table that they were trained with"
         )
     fixed = replace(seen, cohort=replace(seen.cohort, folds=folds))
-    return assign_folds(fixed, count=learned.count, by_hospital=by_hospital, seed=0)
+    return assign_folds(fixed, notes, count=learned.count, by_hospital=by_hospital, seed=0)
+
+
+def _were_by_hospital(sample: Sample, learned: Folds) -> bool:
+    folds = [min(_held_out_in(sample, p, learned), default=-1) for p in sample.cohort.patient_ids]
+    known = np.array(folds) >= 0
+    return leaves_hospitals_out(sample.take(known), np.array(folds)[known])
 
 
 def _held_out_in(sample: Sample, patient: str, learned: Folds) -> set[int]:

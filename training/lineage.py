@@ -29,7 +29,7 @@ def lineage_of(seen: Sample, job: Job) -> Lineage:
         patients, slides = patients.union(learned.patients), slides.union(learned.slides)
     return Lineage(
         features=features.name,
-        store_tag=str(features.tag),
+        store_tag=features.pin_name,
         patients=tuple(sorted(patients)),
         slides=tuple(sorted(slides)),
         labels_sha256=_hash_by_patient(ids, (cohort.classes[label] for label in cohort.labels)),

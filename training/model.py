@@ -11,14 +11,17 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
 from eigenslide.store.errors import InputError, some_of
+from eigenslide.store.identifiers import content_of, loose_id, patient_id_of
 from eigenslide.store.layout import storable
 from eigenslide.store.recipe import Frozen, Recipe
+from eigenslide.store.records import SlideRecord
 from eigenslide.store.tables import is_missing
 from eigenslide.training.aggregators.bags import Array
 from eigenslide.training.aggregators.base import Aggregator
 from eigenslide.training.aggregators.summaries import Summary
+from eigenslide.training.cohorts.settings import SlideType
 from eigenslide.training.cohorts.sides import side_of
-from eigenslide.training.cohorts.spellings import value_key
+from eigenslide.training.cohorts.spellings import number_in, value_key
 from eigenslide.training.configuration import Configuration
 from eigenslide.training.evaluation.decision import Decision
 from eigenslide.training.evaluation.metrics import Patients
@@ -62,6 +65,10 @@ class ModelSpec(Frozen):
     least_tiles: int
     """A patient with fewer is too far from the training bags to be scored."""
     lineage: Lineage
+    slide_type: SlideType | None = "all"
+    """The kind of TCGA slide that it learned from. None if its slides had no barcodes."""
+    grouped_by_tables: bool = False
+    """Its patients had several slides each, which only a table said."""
 
 
 class Score(Frozen):
@@ -100,6 +107,7 @@ class TrainedModel:
         self.version: int | None = None
         """Its version in the registry. None if its folder doesn't say."""
         self.run_id: str | None = None
+        self._patients, self._slides = set(spec.lineage.patients), set(spec.lineage.slides)
         self._members = [
             spec.configuration.build(spec.recipe.fold_width, len(spec.classes)) for _ in weights
         ]
@@ -153,10 +161,24 @@ class TrainedModel:
             clinical_absent=self.prior is not None and value is None,
         )
 
+    def knows(self, patient_id: str, slides: Iterable[SlideRecord]) -> bool:
+        """Whether it learned from this patient, or from one of these slides under any id."""
+        return self.knows_patient(patient_id) or any(self.knows_slide(s.digest) for s in slides)
+
+    def knows_patient(self, patient_id: str) -> bool:
+        return fingerprint(loose_id(patient_id_of(patient_id))) in self._patients
+
+    def knows_slide(self, digest: str) -> bool:
+        return bool(digest) and fingerprint(content_of(digest)) in self._slides
+
     def prior_value(self, text: str | None) -> str | None:
         """A clinical value as the prior's table spells it, or None if it isn't there."""
         if self.prior is None or text is None or is_missing(text):
             return None
+        if self.prior.trend:
+            if number_in(text) is None:
+                raise InputError(f"the prior takes {self.prior.column!r} as a number, not {text!r}")
+            return text
         if not self.prior.sides:
             return next((v for v in self.prior.table if value_key(v) == value_key(text)), None)
         try:

@@ -46,6 +46,13 @@ class Answer(Frozen):
         bool | None,
         Field(description="A slide is unlike those in training. Null if the model can't tell."),
     ] = None
+    trained_on: Annotated[
+        bool | None,
+        Field(
+            description="The model learned from this patient or one of these slides, so the score "
+            "flatters it. Null for posted vectors."
+        ),
+    ] = None
     not_scored: Annotated[str | None, Field(description="Why there is no score.")] = None
 
 

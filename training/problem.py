@@ -18,12 +18,13 @@ from eigenslide.training.evaluation.decision import DecisionRule
 from eigenslide.training.folds import assign_folds, set_test_aside
 from eigenslide.training.learned_folds import recalled_folds, without_val_split
 from eigenslide.training.registry import check_name
-from eigenslide.training.sample import Notes, Sample, sample_of
+from eigenslide.training.sample import Notes, Sample
 from eigenslide.training.search.fits import Job
 from eigenslide.training.search.plans import Grid, Halving, Plan
 from eigenslide.training.search.space import configurations
 from eigenslide.training.search.summaries import Source
 from eigenslide.training.settings import TuneSettings
+from eigenslide.training.slides_as_patients import checked_sample
 
 SIZE_TEST_LEVEL = 0.05
 STEADY_BAG_TILES = 32
@@ -44,15 +45,21 @@ class Problem:
 def pose(settings: TuneSettings) -> Problem:
     check_name(settings.model)
     cohort, notes = read_cohort(settings.labels, settings), Notes()
-    features = FeatureStore(Workspace.of(settings).store_uri).open(settings.features).pin()
-    seen, test = set_test_aside(sample_of(cohort, features.slides(), notes))
+    features = FeatureStore(Workspace.of(settings).store_uri).open(settings.features).as_it_is_now()
+    seen, test = set_test_aside(checked_sample(cohort, features, settings, notes))
     if learned := features.recipe.folds:
         notes.add(f"the folds are the {learned.count} that these features were trained in")
         seen = without_val_split(seen, notes)
-        folds = recalled_folds(seen, test, features.recipe, by_hospital=settings.hospital_folds)
+        folds = recalled_folds(
+            seen, test, features.recipe, notes, by_hospital=settings.hospital_folds
+        )
     else:
         folds = assign_folds(
-            seen, count=settings.folds, by_hospital=settings.hospital_folds, seed=settings.seed
+            seen,
+            notes,
+            count=settings.folds,
+            by_hospital=settings.hospital_folds,
+            seed=settings.seed,
         )
     n_classes = len(cohort.classes)
     searched = configurations(settings.aggregator, settings.set, features.recipe, n_classes)

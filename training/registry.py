@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from eigenslide.store.errors import InputError, some_of
 from eigenslide.store.workspace import Workspace
-from eigenslide.training.evaluation.scores import METRICS
+from eigenslide.training.evaluation.scores import METRICS, beats_chance, shown
 from eigenslide.training.mlflow_client import DATABASE, mlflow_client, shared_uri
 from eigenslide.training.model import SPEC_FILE, TrainedModel
 from eigenslide.training.model_card import CARD_FILE, model_card
@@ -37,7 +37,10 @@ def check_name(name: str) -> None:
 def register(
     client: "MlflowClient", model: TrainedModel, findings: Findings, run_id: str
 ) -> tuple[int, str]:
-    """Add a version, and give its number and alias. It is champion only if there is none yet."""
+    """Add a version, and give its number and alias.
+
+    It is champion only if there is none yet, and it beats chance.
+    """
     from mlflow import MlflowException
 
     from eigenslide.training.pyfunc import save_pyfunc
@@ -59,9 +62,27 @@ def register(
         tags=_tags(model, findings),
         description=card[:_LONGEST_DESCRIPTION],
     ).version
-    alias = CHALLENGER if CHAMPION in client.get_registered_model(model.name).aliases else CHAMPION
+    vacant = CHAMPION not in client.get_registered_model(model.name).aliases
+    alias = CHAMPION if vacant and findings.cv.beats_chance else CHALLENGER
     client.set_registered_model_alias(model.name, alias, version)
     return int(version), alias
+
+
+def why_unfit(client: "MlflowClient", version: "ModelVersion") -> str | None:
+    """Why a version is no champion by itself, with the ways to use it anyway."""
+    metrics = client.get_run(version.run_id).data.metrics if version.run_id else {}
+    if "cv_accuracy" not in metrics:
+        return None
+    ends = [metrics[key] for key in ("cv_auroc_low", "cv_auroc_high") if key in metrics]
+    interval = (ends[0], ends[1]) if ends else None
+    if beats_chance(interval):
+        return None
+    uri = f"models:/{version.name}/{version.version}"
+    return (
+        f"version {version.version} has an AUROC of {shown(metrics.get('cv_auroc'), interval)}, "
+        f"which is not shown to beat chance. Name it as {uri} to use it anyway, or run "
+        f"`models promote --force {uri}`"
+    )
 
 
 def _tags(model: TrainedModel, findings: Findings) -> dict[str, str]:
@@ -142,6 +163,10 @@ def _version(
     client: "MlflowClient", model: "RegisteredModel", alias: str | None, number: str | None
 ) -> "ModelVersion":
     if alias:
+        if alias == CHAMPION and alias not in model.aliases and CHALLENGER in model.aliases:
+            challenger = client.get_model_version_by_alias(model.name, CHALLENGER)
+            if why := why_unfit(client, challenger):
+                raise InputError(f"model {model.name!r} has no champion: {why}")
         if alias not in model.aliases:
             has = some_of(model.aliases) or "none"
             raise InputError(f"model {model.name!r} has no alias {alias!r}; it has {has}")

@@ -45,10 +45,10 @@ class TuneSettings(ScoringSettings):
     """The most configurations that an Optuna search tries."""
     folds: Annotated[int, Field(ge=2, le=100)] = 5
     """Cross-validation folds, unless the table has folds or a val split."""
-    hospital_folds: bool = False
-    """Keep each hospital in one fold, to estimate how the model does at a new one."""
+    hospital_folds: bool | None = None
+    """Keep each hospital in one fold. By default, whenever hospitals are known."""
     prior: Annotated[tuple[Literal["factors", "odds", "none"], ...], OneOrMore] = ()
-    """How to use the side column (default factors) or prior column (odds). May be repeated."""
+    """How to use the side or prior column. By default, only if it helps. May be repeated."""
     beta: Annotated[tuple[Share, ...], OneOrMore, Field(min_length=1)] = (1.0, 0.9, 0.8)
     """The side prior's factor for a right or unknown side. May be repeated."""
     factor: dict[str, Share] = field(default_factory=dict)

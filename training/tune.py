@@ -19,10 +19,15 @@ def tune(settings: TuneSettings) -> TuneReport:
     problem = pose(settings)
     ledger = Ledger(problem.job, ledger_folder(problem.job, workspace))
     experiment = tracking.open_experiment(workspace)
-    run_search(
-        problem.plan, ledger, gpus_per_fit=settings.gpus_per_fit, memory_gb=settings.memory_gb
-    )
-    model, findings, sheets = conclude(problem, ledger, problem.settings)
+    features = problem.job.features
+    with features.held_for(repr(settings)):
+        run_search(
+            problem.plan, ledger, gpus_per_fit=settings.gpus_per_fit, memory_gb=settings.memory_gb
+        )
+        model, findings, sheets = conclude(problem, ledger, problem.settings)
+        features.pin()
+    if problem.seen.grouping:
+        features.grouping.write({**features.grouping.read(), **problem.seen.grouping})
     registered = tracking.record(settings, experiment, findings, sheets, model)
     model.version, report = registered.version, None
     if settings.report:

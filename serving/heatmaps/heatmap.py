@@ -12,7 +12,7 @@ from eigenslide.pipelines.slides import open_slide
 from eigenslide.pipelines.sources import discover
 from eigenslide.serving.heatmaps.drawing import FORMATS, TOP_TILE_PX, contact_sheet_png
 from eigenslide.serving.settings import HeatmapSettings
-from eigenslide.serving.stored import StoredPatients
+from eigenslide.serving.stored import PatientRule, StoredPatients
 from eigenslide.store.errors import InputError, some_of
 from eigenslide.store.feature_set import FeatureSet
 from eigenslide.store.feature_store import FeatureStore
@@ -22,6 +22,7 @@ from eigenslide.store.progress import track
 from eigenslide.store.recipe import Frozen
 from eigenslide.store.records import SlideRecord
 from eigenslide.store.settings import verb
+from eigenslide.store.slide_table import SlideTable
 from eigenslide.store.tables import write_csv
 from eigenslide.store.workspace import Workspace
 from eigenslide.training.registry import load_model
@@ -52,7 +53,9 @@ def heatmap(settings: HeatmapSettings) -> Heatmaps:
     model = load_model(settings.model, workspace)
     features = FeatureStore.of(settings).open(settings.features or model.spec.lineage.features)
     model.check_recipe(features.recipe, features=features.name)
-    stored, class_index = StoredPatients(features), model.class_index(settings.class_name)
+    rule = PatientRule.of(model, settings, SlideTable(settings.slide_table))
+    stored = StoredPatients(features, replace(rule, needs_patients=False))
+    class_index = model.class_index(settings.class_name)
     wanted = _wanted(stored, settings)
     sources = (
         {s.slide_id: s.uri for s in discover(settings.source).slides} if settings.source else {}

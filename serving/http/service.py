@@ -16,10 +16,11 @@ from eigenslide.serving.jobs.records import JobFiles
 from eigenslide.serving.jobs.roots import Roots
 from eigenslide.serving.jobs.runner import SlideRunner
 from eigenslide.serving.settings import AppSettings
-from eigenslide.serving.stored import StoredPatients
+from eigenslide.serving.stored import PatientRule, StoredPatients
 from eigenslide.store.feature_store import FeatureStore
 from eigenslide.store.layout import short_hash
 from eigenslide.store.outages import storage_errors
+from eigenslide.store.slide_table import SlideTable
 from eigenslide.store.workspace import Workspace
 from eigenslide.training.model import TrainedModel
 
@@ -35,14 +36,17 @@ class Service:
         self.settings, self.metrics = settings, Metrics()
         self.roots = Roots(settings.slide_root)
         self._store = store = FeatureStore.of(settings)
-        self._open = lru_cache(_MOST_OPEN_SETS)(lambda name, _: StoredPatients(store.open(name)))
+        self._table = SlideTable(settings.slide_table)
+        self._open = lru_cache(_MOST_OPEN_SETS)(
+            lambda name, _, rule: StoredPatients(store.open(name), rule)
+        )
         self.live = LiveModel(settings, self.metrics, check=self._check)
         self.drawing = IsolatedProcess(patience_s=_DRAWING_PATIENCE_S)
 
         # Servers of other models may share the folder, and must not take over these jobs.
         folder = settings.jobs or str(Workspace.of(settings).root / "jobs")
         files = JobFiles(f"{folder.rstrip('/')}/{short_hash(settings.model)[:12]}")
-        runner = SlideRunner(settings, lambda: self.live.predictor, files, self.roots)
+        runner = SlideRunner(settings, lambda: self.live.predictor, files, self.roots, self._table)
         self.jobs = JobQueue(
             files, runner, most=settings.most_jobs, on_finish=self.metrics.count_job
         )
@@ -63,7 +67,8 @@ class Service:
 
     def patients(self, features: str | None, model: TrainedModel) -> StoredPatients:
         name = features or self.settings.features or model.spec.lineage.features
-        stored = self._open(name, self._store.identity(name))
+        rule = PatientRule.of(model, self.settings, self._table)
+        stored = self._open(name, self._store.identity(name), rule)
         model.check_recipe(stored.features.recipe, features=stored.features.name)
         return stored
 

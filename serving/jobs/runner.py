@@ -15,11 +15,13 @@ from eigenslide.serving.jobs.queue import Progress
 from eigenslide.serving.jobs.records import JobFiles, Order
 from eigenslide.serving.jobs.roots import Roots
 from eigenslide.serving.settings import AppSettings
+from eigenslide.serving.stored import PatientRule
 from eigenslide.store.errors import EigenslideError, InputError, SlideError
 from eigenslide.store.feature_store import FeatureStore
 from eigenslide.store.locations import write_file
 from eigenslide.store.outages import storage_errors
 from eigenslide.store.records import Bag, SlideRecord
+from eigenslide.store.slide_table import SlideTable
 from eigenslide.training.model import TrainedModel
 from eigenslide.training.model_encoder import slide_recipe, weights_for
 from eigenslide.training.predictor import NO_TISSUE, Predictor
@@ -40,9 +42,10 @@ class SlideRunner:
         predictor: Callable[[], Predictor],
         files: JobFiles,
         roots: Roots,
+        table: SlideTable,
     ) -> None:
         self._settings, self._predictor = settings, predictor
-        self._files, self._roots = files, roots
+        self._files, self._roots, self._table = files, roots, table
         self._apart = IsolatedProcess(patience_s=STEP_PATIENCE_S, niceness=_NICENESS)
 
     def run(self, job_id: str, order: Order, progress: Progress) -> dict[str, Any]:
@@ -65,7 +68,9 @@ class SlideRunner:
             return {"answer": answer, "tiles_total": 0}
         bag = self._embedded(slides, model, progress)
         answer = predictor.answer(bag, order.clinical_value, top_tiles=order.top_tiles)
-        drawn = []
+        patient = self._table.row(bag.slide_ids[0]).patient_id or bag.slide_ids[0]
+        trained_on = model.knows(patient, (slide.record for slide in slides))
+        answer, drawn = answer.model_copy(update={"trained_on": trained_on}), []
         if not answer.not_scored:
             scored = by_slide(bag, model.explain(bag.features)[1], [s.record for s in slides])
             drawn = [slide for slide in scored if slide.record.tile_level0]
@@ -81,9 +86,15 @@ class SlideRunner:
         tiling, _ = slide_recipe(model)
         uploads = self._files.uploads(job_id)
         most, slides = min(self._settings.most_tiles, MOST_VALUES // model.recipe.width), []
-        for source in self._apart.run(
-            steps.find_slides, order, uploads, self._roots, tiling.tile_px
-        ):
+        sources = self._apart.run(
+            steps.find_slides, order, uploads, self._roots, self._table, tiling.tile_px
+        )
+        rule = PatientRule.of(model, self._settings, self._table)
+        left_out = rule.left_out([source.slide_id for source in sources])
+        if sources and all(source.slide_id in left_out for source in sources):
+            slide_id, reason = min(left_out.items())
+            raise InputError(f"{slide_id!r} is {reason}; the server's --slide-type changes that")
+        for source in (source for source in sources if source.slide_id not in left_out):
             record = SlideRecord(slide_id=source.slide_id, patient_id="", source=source.uri)
             slides.append(self._apart.run(plan_slide, source, record, tiling)[0])
             if sum(len(slide.run) for slide in slides) > most:

@@ -18,6 +18,7 @@ from eigenslide.store.errors import InputError, some_of
 from eigenslide.store.identifiers import tcga_barcode
 from eigenslide.store.layout import storable
 from eigenslide.store.recipe import Recipe
+from eigenslide.store.slide_table import SlideTable
 from eigenslide.training.aggregators.bags import Array
 
 MOST_SLIDES = 100
@@ -34,7 +35,9 @@ class Encoding(NamedTuple):
     threads: int
 
 
-def find_slides(order: Order, uploads: str, roots: Roots, tile_px: int) -> list[SlideSource]:
+def find_slides(
+    order: Order, uploads: str, roots: Roots, table: SlideTable, tile_px: int
+) -> list[SlideSource]:
     """One patient's slides, or an error if any file can't be used."""
 
     def found(uri: str) -> Sources:
@@ -44,23 +47,24 @@ def find_slides(order: Order, uploads: str, roots: Roots, tile_px: int) -> list[
         sources = found(f"{uploads}/{UPLOADED_SLIDES}")
         if sources.ignored:
             raise InputError("; ".join(f"{k}: {why}" for k, why in sources.ignored.items()))
-        return _of_one_patient([sources])
+        return _of_one_patient([sources], table)
     groups = [found(roots.admit(uri)) for uri in dict.fromkeys(order.slides)]
     for uri, sources in zip(dict.fromkeys(order.slides), groups, strict=True):
-        if len({slide.patient_id for slide in sources.slides}) > 1:
+        if len({table.row(s.slide_id).patient_id or s.patient_id for s in sources.slides}) > 1:
             raise InputError(f"{uri!r} may hold several patients; name one patient's slides")
         # A folder under a root may hold links that lead out of it.
         for slide in sources.slides:
             for file in (slide.uri, *slide.tile_files, *slide.companions, slide.regions_uri):
                 roots.admit(file or slide.uri)
-    return _of_one_patient(groups)
+    return _of_one_patient(groups, table)
 
 
-def _of_one_patient(groups: Sequence[Sources]) -> list[SlideSource]:
+def _of_one_patient(groups: Sequence[Sources], table: SlideTable) -> list[SlideSource]:
     if rejected := [slide for sources in groups for slide in sources.rejected]:
         raise InputError(f"slide {rejected[0].slide_id!r} can't be used: {rejected[0].reason}")
     slides = {(s.slide_id, s.uri): s for sources in groups for s in sources.slides}
     patients = {code.patient for slide_id, _ in slides if (code := tcga_barcode(slide_id))}
+    patients |= {listed for slide_id, _ in slides if (listed := table.row(slide_id).patient_id)}
     if len(patients) > 1:
         raise InputError(f"a job scores one patient, but these are {some_of(sorted(patients))}")
     if len(slides) > MOST_SLIDES:

@@ -46,4 +46,6 @@ def lab(tmp_path_factory, private_cache, tiny_encoder):
             )
             for name, (features, settings) in FAMILIES.items()
         }
+        for name in (name for name, report in reports.items() if report.alias != "champion"):
+            eigenslide.models_promote(name, force=True, workspace=root)
         yield SimpleNamespace(root=root, slides=slides, planted=planted, reports=reports)

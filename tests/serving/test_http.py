@@ -34,7 +34,7 @@ def study(tmp_path_factory):
     root = tmp_path_factory.mktemp("served")
     cohort = write_cohort(root, BAGS, LABELS, side=["left", "right"] * 20)
     for value in (1, 100):
-        tune_here(cohort, side_column="side", set={"C": value}, bootstraps=50)
+        tune_here(cohort, side_column="side", prior="factors", set={"C": value}, bootstraps=50)
     foreign = Recipe(width=WIDTH, imported={"from": "elsewhere"})
     write_cohort(root, BAGS[:1], LABELS[:1], name="foreign", recipe=foreign)
     with local_client(MODEL, workspace=root, most_vectors_mb=0.05, most_tiles=100) as client:

@@ -17,7 +17,7 @@ UUID = "23b6e12e-dfc1-4c6f-903e-170038a0e055"
     ],
 )
 def test_barcode_gives_patient_hospital_and_slide(text, slide):
-    assert tcga_barcode(text) == ("TCGA-CK-5914", "CK", slide)
+    assert tcga_barcode(text)[:3] == ("TCGA-CK-5914", "CK", slide)
 
 
 @pytest.mark.parametrize("text", ["TCGA-CRC-DX", "TCGA-CK-59141", "007"])

@@ -3,11 +3,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
+from tuning_cohorts import shifted_bags, tune_here, write_cohort
 
 import eigenslide
 from eigenslide.store.errors import InputError
 from eigenslide.store.tables import write_csv
 from eigenslide.training.evaluation.comparison import delong, mcnemar, paired_t_test
+
+ONE_FOLD = (np.zeros(30, int),) * 2
 
 
 @given(st.integers(0, 2**32 - 1))
@@ -18,8 +21,36 @@ def test_delong_agrees_with_its_definition_over_all_pairs(seed):
     wins = [(np.sign(s[positive, None] - s[~positive]) + 1) / 2 for s in (a, b)]
     gain = wins[0] - wins[1]
     error = np.sqrt(gain.mean(1).var(ddof=1) / 11 + gain.mean(0).var(ddof=1) / 19)
-    assert delong(positive, a, b) == pytest.approx(2 * stats.norm.sf(abs(gain.mean()) / error))
-    assert delong(positive, a, np.exp(a)) == 1
+    assert delong(positive, (a[:, None], b[:, None]), ONE_FOLD) == pytest.approx(
+        2 * stats.norm.sf(abs(gain.mean()) / error)
+    )
+    assert delong(positive, (a[:, None], np.exp(a)[:, None]), ONE_FOLD) == 1
+
+
+def test_delong_is_blind_to_the_offsets_of_fold_models():
+    folds = np.arange(200) // 50
+    positive = np.arange(200) % 50 < 10 * (folds + 1)
+    scores = np.random.default_rng(0).normal(positive)[:, None]
+    shifted = scores - 3 * folds[:, None]
+    assert delong(positive, (scores, shifted), (folds, folds)) == 1
+    assert delong(positive, (scores, shifted), (0 * folds, 0 * folds)) < 0.001
+
+
+def test_registered_models_are_compared_within_their_folds_even_if_two(tmp_path):
+    folds = np.arange(80) // 40
+    labels = (np.arange(80) % 40 < np.where(folds, 30, 10)).astype(int)
+    bags = [
+        bag + 2 * fold for bag, fold in zip(shifted_bags(labels, 3, shift=0.5), folds, strict=True)
+    ]
+    cohort = write_cohort(tmp_path, bags, labels, f=folds) | {"fold_column": "f", "set": {"C": 10}}
+    winners = [tune_here(cohort, aggregator=name).winner for name in ("mean", "max")]
+    found = eigenslide.compare("models:/m/1", "models:/m/2", workspace=tmp_path)
+    _, pairs, over_folds = found.tests
+    assert [pairs.first, pairs.second] == pytest.approx([w.selection_auroc for w in winners])
+    assert over_folds.p_value == pytest.approx(
+        stats.ttest_rel(*(winner.fold_aurocs for winner in winners)).pvalue
+    )
+    assert not any("t-test" in note for note in found.notes)
 
 
 def test_mcnemar_counts_only_disagreements():

@@ -62,10 +62,67 @@ def test_a_telling_hospital_is_named_and_its_folds_take_the_clue_away(tmp_path):
     stains = 2 * np.eye(WIDTH)[hospitals]
     bags = np.add(shifted_bags(labels, 4, shift=0), stains[:, None])
     cohort = write_cohort(tmp_path, bags, labels, h=hospitals) | {"hospital_column": "h"}
-    _, mixed, _ = search_here(cohort, set={"C": 10})
+    _, mixed, _ = search_here(cohort, set={"C": 10}, hospital_folds=False)
     assert not covers_chance(mixed.cv)
-    assert "--hospital-folds" in mixed.notes[-1]
-    assert covers_chance(search_here(cohort, set={"C": 10}, hospital_folds=True)[1].cv)
+    assert "hospital alone predicts the label" in mixed.notes[-1]
+    _, found, _ = search_here(cohort, set={"C": 10})
+    assert found.cv.auroc < 0.6
+    assert found.cv.method.endswith("by hospital")
+
+
+def test_the_luck_of_a_few_hospitals_is_no_evidence(tmp_path):
+    """Each hospital has its own stain and sends one class, and the tissue says nothing."""
+    hospitals, fooled = np.arange(200) % 10, 0
+    for seed in range(12):
+        stains = np.random.default_rng(seed).normal(size=(10, 1, WIDTH))[hospitals]
+        bags = np.add(shifted_bags(hospitals % 2, 2, shift=0, seed=seed), stains)
+        cohort = write_cohort(tmp_path / str(seed), bags, hospitals % 2, hospital=hospitals)
+        fooled += search_here(cohort, set={"C": 10}, bootstraps=50)[1].cv.beats_chance
+    assert fooled <= 2
+
+
+@pytest.mark.parametrize(("left_shares", "kept"), [((0.5, 0.5), False), ((0.2, 0.8), True)])
+def test_a_prior_must_earn_its_place(tmp_path, left_shares, kept):
+    """Where the side matters here, it points against the paper's factors."""
+    labels = np.arange(200) % 2
+    left = np.arange(200) // 2 < 100 * np.array(left_shares)[labels]
+    sides = np.where(left, "left", "right")
+    cohort = write_cohort(tmp_path, shifted_bags(labels, 4, shift=0.5), labels, side=sides)
+    cohort |= {"side_column": "side", "set": {"C": 1}}
+    model, found, _ = search_here(cohort)
+    assert (model.prior.kind if model.prior else None) == ("odds" if kept else None)
+    assert found.cv.auroc > found.winner.selection_auroc + (0.05 if kept else -0.03)
+    forced, harmed, _ = search_here(cohort, prior="factors")
+    assert forced.prior.table["left"] == (1, 0.1)
+    assert harmed.cv.auroc < found.cv.auroc - 0.05
+
+
+def test_a_numeric_prior_column_is_a_trend(tmp_path):
+    rng = np.random.default_rng(0)
+    labels = np.arange(300) % 2
+    ages = [f"{age:.1f}" for age in rng.normal(55 + 12 * labels, 8)]
+    ages[:3] = ">89", "", "61,5"
+    cohort = write_cohort(tmp_path, shifted_bags(labels, 2, shift=0), labels, age=ages)
+    model, found, _ = search_here(cohort, prior_column="age", set={"C": 1})
+    assert found.cv.auroc > 0.8
+    scores = [model.score(np.zeros((1, WIDTH)), age) for age in ("41", "60.77", "79", "500", "NA")]
+    assert scores[0].probability < 0.1 < scores[1].probability < 0.9 < scores[2].probability
+    assert scores[3].probability == model.score(np.zeros((1, WIDTH)), "120").probability
+    assert [score.clinical_absent for score in scores] == [False] * 4 + [True]
+    with pytest.raises(InputError, match="as a number, not 'old'"):
+        model.score(np.zeros((1, WIDTH)), "old")
+
+
+@pytest.mark.parametrize(("aggregator", "shift"), [("constant", 0), ("mean", 9)])
+def test_no_interval_has_zero_width(tmp_path, aggregator, shift):
+    labels = np.where(np.arange(100) < 60, LABELS, 1 - LABELS)
+    cohort = write_cohort(tmp_path, shifted_bags(LABELS, 4, shift=shift), labels, split=SPLIT)
+    _, found, _ = search_here(cohort, aggregator=aggregator, split_column="split")
+    for scores in (found.cv, found.test):
+        assert len(scores.intervals) >= 8
+        for name, (low, high) in scores.intervals.items():
+            assert high - low > 0.03, name
+            assert low - 1e-9 <= getattr(scores, name) <= high + 1e-9
 
 
 @pytest.mark.parametrize("search", ["grid", "optuna"])
@@ -88,7 +145,9 @@ def test_test_patients_change_nothing_but_the_test_scores(tmp_path):
         cohort = write_cohort(
             tmp_path / name, bags, labels, split=SPLIT, side=["left", "right", ""] * 33 + [""]
         )
-        outcomes.append(search_here(cohort, split_column="split", side_column="side"))
+        outcomes.append(
+            search_here(cohort, split_column="split", side_column="side", prior="factors")
+        )
     (first, before, _), (second, after, _) = outcomes
     assert first.spec == second.spec
     assert (before.winner, before.cv) == (after.winner, after.cv)
@@ -117,6 +176,7 @@ def test_a_fixed_threshold_meets_the_aggregators_own_score_times_the_prior(tmp_p
         side=np.where(left, "Sigmoid colon", "caecum"),
     )
     options = {"split_column": "split", "side_column": "side", "threshold": 0.5, "beta": 1}
+    options["prior"] = "factors"
     model, found, _ = search_here(cohort, aggregator="averaging", **options)
     expected = (np.mean(bags, axis=(1, 2)) * np.where(left, 0.1, 1))[60:]
     assert found.test.auroc == pytest.approx(roc_auc_score(LABELS[60:], expected))

@@ -30,10 +30,66 @@ def test_copies_are_flagged_and_stay_in_one_fold(tmp_path):
     assert any("a0000 = a0020" in note for note in problem.notes)
 
 
-def test_hospitals_can_stay_in_one_fold(tmp_path):
-    hospitals = np.arange(40) // 4
-    problem = posed(tmp_path, columns={"h": hospitals}, hospital_column="h", hospital_folds=True)
-    assert len(set(zip(hospitals, problem.job.folds, strict=True))) == 10
+def whole(hospitals, folds):
+    return len(set(zip(hospitals, folds, strict=True))) == len(set(hospitals))
+
+
+TEN = np.arange(40) // 4
+
+
+@pytest.mark.parametrize(
+    ("column", "options", "by_hospital"),
+    [
+        ("h", {"hospital_column": "h"}, True),
+        ("Hospital", {}, True),
+        ("center_id", {}, True),
+        ("Tissue Source Site", {}, True),
+        ("tumor_site", {}, False),
+        ("hospital", {"hospital_folds": False}, False),
+    ],
+)
+def test_folds_go_by_hospital_whenever_it_is_known(tmp_path, column, options, by_hospital):
+    folds = posed(tmp_path, columns={column: TEN}, **options).job.folds
+    assert (whole(TEN, folds), folds.max()) == (by_hospital, 4)
+
+
+def test_barcodes_give_the_hospitals(tmp_path):
+    ids = [f"TCGA-{hospital:02}-{n:04}" for n, hospital in enumerate(TEN)]
+    assert whole(TEN, posed(tmp_path, columns={"ids": ids}).job.folds)
+
+
+def test_the_tables_own_folds_hold(tmp_path):
+    own = np.arange(40) // 2 % 4
+    columns = {"hospital": TEN, "f": own}
+    assert (posed(tmp_path, columns=columns, fold_column="f").job.folds == own).all()
+    with pytest.raises(InputError, match="own folds divide hospital '0'"):
+        posed(tmp_path, columns=columns, fold_column="f", hospital_folds=True)
+
+
+def test_few_hospitals_are_left_out_one_at_a_time(tmp_path):
+    hospitals = np.arange(40) // 14
+    assert (posed(tmp_path, columns={"hospital": hospitals}).job.folds == hospitals).all()
+
+
+def test_one_hospital_gets_an_estimate_for_itself(tmp_path):
+    problem = posed(tmp_path, columns={"hospital": ["Bern"] * 40})
+    assert problem.job.n_folds == 5
+    assert "'Bern': the estimate is for that hospital alone" in problem.notes[-1]
+
+
+@pytest.mark.parametrize("count", [4, 6, 8, 20])
+def test_hospitals_that_each_send_one_class_fill_folds_of_both(tmp_path, count):
+    hospitals = np.arange(40) % count
+    folds = posed(tmp_path, columns={"hospital": hospitals}).job.folds
+    assert whole(hospitals, folds)
+    assert set(folds[LABELS == 0]) == set(folds[LABELS == 1]) == set(range(min(5, count // 2)))
+
+
+def test_a_class_from_one_of_several_hospitals_is_refused(tmp_path):
+    columns = {"hospital": np.where(LABELS, "Bern", TEN.astype(str))}
+    with pytest.raises(InputError, match=r"every '1' patient .* 'Bern'.*--no-hospital-folds"):
+        posed(tmp_path, columns=columns)
+    assert posed(tmp_path, columns=columns, hospital_folds=False).job.n_folds == 5
 
 
 def test_two_positives_and_five_folds_are_refused_with_counts(tmp_path):

@@ -15,10 +15,19 @@ import pandas as pd
 import pytest
 from rich.console import Console
 from sklearn.metrics import f1_score, roc_auc_score
-from tuning_cohorts import WIDTH, fit_here, search_here, settings_for, shifted_bags, write_cohort
+from tuning_cohorts import (
+    WIDTH,
+    fit_here,
+    search_here,
+    settings_for,
+    shifted_bags,
+    tune_here,
+    write_cohort,
+)
 
 from eigenslide import evaluate, tune
 from eigenslide.cli.show_tune import show_evaluation, show_tune
+from eigenslide.store import FeatureStore
 from eigenslide.store.errors import InputError
 from eigenslide.store.recipe import Recipe
 from eigenslide.store.workspace import Workspace
@@ -186,3 +195,15 @@ def test_an_absent_gpu_is_refused(study):
         pytest.skip("this machine has a GPU")
     with pytest.raises(InputError, match=r"0\.5 GPUs"):
         tune(**study.options, gpus_per_fit=0.5, seed=1)
+
+
+@pytest.mark.usefixtures("ray_session")
+def test_a_refused_search_leaves_no_tag(tmp_path):
+    labels = np.arange(20) % 2
+    cohort = write_cohort(tmp_path, shifted_bags(labels, 3, shift=1), labels) | {"model": "m"}
+    for wrong in ({"folds": 11}, {"set": {"nothing": 1}}, {"gpus_per_fit": 1}):
+        with pytest.raises(InputError):
+            tune(**cohort, aggregator="mean", **wrong)
+        assert not FeatureStore(tmp_path / "store").open("a").table().tags.list()
+    tune_here(cohort)
+    assert len(FeatureStore(tmp_path / "store").open("a").table().tags.list()) == 1

@@ -34,6 +34,8 @@ class Cohort:
     """The table's other patients, each with the reason."""
     slide_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """Each patient's slides, where the tables list them."""
+    samples: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    """The TCGA samples that a patient's label is about. Absent, it is about the whole patient."""
     id_column: str = ""
     notes: tuple[str, ...] = ()
     """Choices that were made in reading the table, for the user to see."""

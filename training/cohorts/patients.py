@@ -50,6 +50,24 @@ def find_id_column(table: Table, *, named: str | None, taken: Collection[str] = 
     )
 
 
+def names_patients(id_column: str) -> bool:
+    """Whether the column's name says that it holds patients or cases, and not slides or samples."""
+    return any(pattern.fullmatch(name_key(id_column)) for pattern in _ID_NAMES[:2])
+
+
+def samples_of_rows(table: Table, id_column: str) -> list[str | None]:
+    """The two digits of the TCGA sample that each row is about, where the table says so."""
+    named = [c for c in table.columns if any(p.fullmatch(name_key(c)) for p in _ID_NAMES[2:])]
+    for column in (id_column, *named):
+        barcodes = map(tcga_barcode, table.cells(column))
+        samples = [
+            barcode.sample[:2] if barcode and barcode.sample else None for barcode in barcodes
+        ]
+        if any(samples):
+            return samples
+    return [None] * len(table)
+
+
 def _with_barcodes(table: Table, columns: Sequence[str]) -> list[str]:
     return [
         column

@@ -1,12 +1,15 @@
 """From a clinical table to a cohort."""
 
+import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from eigenslide.store.errors import InputError, some_of
 from eigenslide.store.identifiers import tcga_barcode
+from eigenslide.store.table_layout import name_key
 from eigenslide.store.tables import Table, is_missing, read_table
 from eigenslide.training.cohorts.classes import order_classes, read_labels
 from eigenslide.training.cohorts.clinical import read_sides, read_texts
@@ -16,19 +19,32 @@ from eigenslide.training.cohorts.patients import (
     Patients,
     find_id_column,
     group_by_patient,
+    samples_of_rows,
 )
 from eigenslide.training.cohorts.settings import LabelSettings
 from eigenslide.training.cohorts.slide_lists import read_slide_names
+from eigenslide.training.cohorts.slide_types import is_normal
 from eigenslide.training.cohorts.spellings import SPLITS, natural_order, usual_spellings, value_key
 
 _LEAK = "a model would be scored on a patient that it learned from, so give each patient one value"
+
+# "site" alone isn't among them: it as often holds the tumour's place in the body.
+_HOSPITAL_NAMES = [
+    re.compile(rf"({stem})s?(id|name|code|no|nr|number)?")
+    for stem in (
+        "(source|referring|submitting)?hospital",
+        "(medical|clinical|study|trial|source|submitting)?(cent(er|re)|institut(e|ion))|clinic",
+        "(tissuesource|source|study|trial|clinical|submitting)site|tss|site(?=id$)",
+    )
+]
 
 
 def read_cohort(table_uri: str, settings: LabelSettings) -> Cohort:
     """Read the patients who have a label. Show `notes` to the user: they say what was chosen."""
     everyone = _read_patients(table_uri, settings)
     table = everyone.table
-    cells = table.cells(settings.target)
+    cells, samples = table.cells(settings.target), samples_of_rows(table, everyone.id_column)
+    everyone, sample_notes = _one_sample_where_they_differ(everyone, samples, settings)
     with_id = [cells[row] for rows in everyone.rows.values() for row in rows]
     labelling = read_labels(with_id, settings)
     # A value that the options leave out still contradicts another label of the same patient.
@@ -58,18 +74,28 @@ def read_cohort(table_uri: str, settings: LabelSettings) -> Cohort:
         target=settings.target,
     )
     place = {name: index for index, name in enumerate(classes)}
+    hospital_column = settings.hospital_column or _find_hospital_column(patients, settings)
+    if hospital_column != settings.hospital_column:
+        notes.append(f"column {hospital_column!r} names the hospitals")
+    labelled = {p: {samples[r] for r in patients.rows[p] if stated[cells[r]]} for p in ids}
     return Cohort(
         patient_ids=ids,
         labels=np.array([place[labels[patient]] for patient in ids], dtype=np.int64),
         classes=classes,
-        hospitals=_read_hospitals(patients, settings.hospital_column),
+        hospitals=_read_hospitals(patients, hospital_column),
         clinical=_read_prior_values(patients, settings),
         splits=None if splits is None else tuple(splits[patient] for patient in ids),
         folds=None if folds is None else np.array([folds[p] for p in ids], dtype=np.int64),
         excluded=dict(sorted(excluded.items())),
         slide_names=read_slide_names(everyone, settings.slide_table),
+        samples={p: frozenset(filter(None, own)) for p, own in labelled.items() if all(own)},
         id_column=everyone.id_column,
-        notes=(*labelling.notes, *notes, *_left_out(table, everyone.rows_without_id, excluded)),
+        notes=(
+            *sample_notes,
+            *labelling.notes,
+            *notes,
+            *_left_out(table, everyone.rows_without_id, excluded),
+        ),
     )
 
 
@@ -93,6 +119,28 @@ def _read_patients(table_uri: str, settings: LabelSettings) -> Patients:
     if target in (id_column, *columns):
         raise InputError(f"column {target!r} is the target, so it can't also serve another option")
     return group_by_patient(table, id_column)
+
+
+def _one_sample_where_they_differ(
+    patients: Patients, samples: Sequence[str | None], settings: LabelSettings
+) -> tuple[Patients, list[str]]:
+    """A patient has one bag, so of samples with different labels the primary tumour's stays."""
+    cells, rows = patients.table.cells(settings.target), dict(patients.rows)
+    for patient, own in patients.rows.items():
+        labelled = [(samples[r], value_key(cells[r])) for r in own if not is_missing(cells[r])]
+        named = {sample for sample, _ in labelled if sample}
+        if len(named) > 1 and len({label for _, label in labelled}) > 1:
+            kept = min(named, key=lambda s: (is_normal(s) != (settings.slide_type == "normal"), s))
+            rows[patient] = [row for row in own if samples[row] in (kept, None)]
+    if (
+        len({value_key(cells[r]) for own in rows.values() for r in own if not is_missing(cells[r])})
+        < 2
+    ):
+        # The target is the kind of sample itself, which is refused as a conflict.
+        return patients, []
+    changed = [patient for patient in rows if rows[patient] != patients.rows[patient]]
+    note = f"the samples of {some_of(changed)} have different labels, so one of each is used"
+    return replace(patients, rows=rows), [note] * bool(changed)
 
 
 def _without(patients: Patients, excluded: dict[str, str]) -> Patients:
@@ -132,6 +180,19 @@ def _read_folds(patients: Patients, column: str, tested: set[str]) -> dict[str, 
         raise InputError(f"column {column!r} must name at least two folds outside the test split")
     number = {name: index for index, name in enumerate(order)}
     return {p: number[name] for p, name in names.items()} | dict.fromkeys(tested, NO_FOLD)
+
+
+def _find_hospital_column(patients: Patients, settings: LabelSettings) -> str | None:
+    table = patients.table
+    found = (
+        column
+        for pattern in _HOSPITAL_NAMES
+        for column in table.columns
+        if pattern.fullmatch(name_key(column))
+        and column not in (table.column(settings.target), patients.id_column)
+        and not all(map(is_missing, table.cells(column)))
+    )
+    return next(found, None)
 
 
 def _read_hospitals(patients: Patients, column: str | None) -> tuple[str, ...] | None:

@@ -1,13 +1,28 @@
 """How a clinical table is to be read."""
 
 from dataclasses import KW_ONLY
-from typing import Annotated
+from typing import Annotated, Literal
 
 from eigenslide.store.settings import Location, OneOrMore, WorkspaceSettings, settings
 
+SlideType = Literal["diagnostic", "frozen", "normal", "all"]
+
 
 @settings
-class LabelSettings(WorkspaceSettings):
+class PatientSettings(WorkspaceSettings):
+    """Which slides make a patient."""
+
+    _: KW_ONLY
+    slide_table: Location | None = None
+    """Table that says which slides belong to which patient, such as STAMP's."""
+    slide_type: SlideType | None = None
+    """The TCGA slides to use. By default a model's own kind, else diagnostic ones if any exist."""
+    slides_are_patients: bool = False
+    """Take each slide that has no patient as a patient of its own, whatever suggests otherwise."""
+
+
+@settings
+class LabelSettings(PatientSettings):
     """What every verb that reads labels takes."""
 
     _: KW_ONLY
@@ -23,14 +38,12 @@ class LabelSettings(WorkspaceSettings):
     """Column that holds the patient id, if it isn't evident."""
     sheet: str | None = None
     """Sheet of the workbook, if more than one has the target."""
-    slide_table: Location | None = None
-    """Table that says which slides belong to which patient, such as STAMP's."""
     side_column: str | None = None
     """Column with the colorectal tumour's side, anatomic site or ICD code, for the side prior."""
     prior_column: str | None = None
-    """Any other column to build the prior from."""
+    """Any other column to build the prior from, of categories or of numbers."""
     hospital_column: str | None = None
-    """Column that names the hospital. TCGA barcodes give it without one."""
+    """Column that names the hospital, if neither its name nor TCGA barcodes make it evident."""
     split_column: str | None = None
     """Column that puts each patient in train, val or test."""
     fold_column: str | None = None

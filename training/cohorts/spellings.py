@@ -40,6 +40,15 @@ def usual_spellings(cells: Iterable[str]) -> dict[str, str]:
     return {cell: usual[value_key(cell)] for cell in counts}
 
 
+def number_in(cell: str) -> float | None:
+    """The number that a cell holds. A bound, such as the `>89` of a masked age, counts as one."""
+    text = unicodedata.normalize("NFKC", cell).replace("\u2212", "-")
+    found = re.fullmatch(
+        r"[\s<>=≤≥]*([-+]?(\d+[.,]?\d*|\.\d+)(e[-+]?\d\d?)?)\s*[+%]?\s*", text, re.I
+    )
+    return float(found[1].replace(",", ".")) if found and len(found[1]) < 100 else None
+
+
 def natural_order(text: str) -> list[tuple[int, str]]:
     """A sort key that puts `fold 2` before `fold 10`."""
     return [(len(part), part) if part.isdigit() else (0, part) for part in re.split(r"(\d+)", text)]

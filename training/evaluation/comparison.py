@@ -9,6 +9,7 @@ import numpy as np
 from scipy import stats
 
 from eigenslide.training.aggregators.bags import Array
+from eigenslide.training.evaluation.ranking import placements
 
 
 def paired_t_test(a: Sequence[float], b: Sequence[float]) -> float | None:
@@ -28,22 +29,22 @@ def mcnemar(correct_a: Array, correct_b: Array) -> float | None:
     return float(stats.binomtest(only_a, only_a + only_b).pvalue) if only_a + only_b else 1.0
 
 
-def delong(positive: Array, scores_a: Array, scores_b: Array) -> float | None:
-    """For two AUROCs (DeLong, DeLong and Clarke-Pearson 1988), by ranks (Sun and Xu 2014)."""
-    if min(positive.sum(), (~positive).sum()) < 2:
-        return None
-    by_class = [
-        _placements(scores_a, members) - _placements(scores_b, members)
-        for members in (positive, ~positive)
-    ]
-    difference = by_class[0].mean()
-    variance = sum(each.var(ddof=1) / len(each) for each in by_class)
+def delong(
+    positive: Array, scores: tuple[Array, Array], folds: tuple[Array, Array]
+) -> float | None:
+    """For two AUROCs (DeLong, DeLong and Clarke-Pearson 1988), by ranks (Sun and Xu 2014).
+
+    Each model's scores are (patients, draws), and its pairs lie within one of its own folds.
+    """
+    aurocs, influences = [], []
+    for own, own_folds in zip(scores, folds, strict=True):
+        pairs, ordered = placements(own, positive, own_folds)
+        if min(np.count_nonzero(pairs[members]) for members in (positive, ~positive)) < 2:
+            return None
+        aurocs.append(ordered.sum() / pairs.sum())
+        influences.append((ordered - aurocs[-1] * pairs) / pairs[positive].sum())
+    difference, influence = aurocs[0] - aurocs[1], influences[0] - influences[1]
+    variance = sum(influence[each].var(ddof=1) * each.sum() for each in (positive, ~positive))
     if variance < 1e-24:
         return 1.0 if abs(difference) < 1e-12 else None
     return float(2 * stats.norm.sf(abs(difference) / np.sqrt(variance)))
-
-
-def _placements(scores: Array, members: Array) -> Array:
-    """For each member of a class, the share of the other class that scores below it."""
-    below = stats.rankdata(scores)[members] - stats.rankdata(scores[members])
-    return np.asarray(below / (~members).sum())

@@ -10,13 +10,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import ndtri
 from threadpoolctl import threadpool_limits
 
 from eigenslide.training.aggregators.bags import Array
 from eigenslide.training.evaluation.decision import Decision, DecisionRule
-from eigenslide.training.evaluation.metrics import Patients, discrimination, measure
-from eigenslide.training.evaluation.scores import METRICS, Metrics, reported, resamples
+from eigenslide.training.evaluation.metrics import Calls, Patients, discrimination, measure
+from eigenslide.training.evaluation.scores import (
+    INTERVAL_PERCENTILES,
+    METRICS,
+    Metrics,
+    reported,
+    resamples,
+)
 from eigenslide.training.evaluation.selection import paired_errors, select
+
+MIN_JACKKNIFE_HOSPITALS = 3
 
 
 @dataclass(frozen=True)
@@ -64,13 +73,34 @@ def choose_and_estimate(
 
     aurocs = np.concatenate([discrimination(own, patients) for own in out_of_fold])
     winner = select(aurocs, errors, aggregators)
+    decision = rule.fit(out_of_fold[winner], patients, np.ones(len(patients)))
+    judges = patients.take(unseen)
+    final, image = decision.apply(out_of_fold[winner][unseen], judges)
     return Choice(
         winner=winner,
-        decision=rule.fit(out_of_fold[winner], patients, np.ones(len(patients))),
+        decision=decision,
         selection_aurocs=aurocs,
-        estimate=_averaged(with_prior, patients.take(unseen)),
-        estimate_without_prior=_averaged(without_prior, patients.take(unseen)),
+        estimate=_across_hospitals(_averaged(with_prior, judges), final, judges),
+        estimate_without_prior=_across_hospitals(_averaged(without_prior, judges), image, judges),
     )
+
+
+def _across_hospitals(estimate: Metrics, calls: Calls, patients: Patients) -> Metrics:
+    """Widen the AUROC's interval to the jackknife's over hospitals, where that is wider.
+
+    Patients of one hospital err together. If hospitals differ in both stain and label, a bootstrap
+    over patients takes the luck of a few hospitals for the evidence of many patients.
+    """
+    names = np.unique(patients.hospitals)
+    if len(names) < MIN_JACKKNIFE_HOSPITALS or estimate.auroc is None:
+        return estimate
+    without = discrimination(calls.probabilities, patients, patients.hospitals != names[:, None])
+    without = without[~np.isnan(without)]
+    reach = ndtri(INTERVAL_PERCENTILES[1] / 100) * np.sqrt((len(without) - 1) * without.var())
+    low, high = estimate.intervals["auroc"]
+    widened = max(min(low, estimate.auroc - reach), 0), min(max(high, estimate.auroc + reach), 1)
+    intervals = estimate.intervals | {"auroc": (float(widened[0]), float(widened[1]))}
+    return estimate.model_copy(update={"intervals": intervals})
 
 
 def _averaged(measured: Sequence[dict[str, Array]], patients: Patients) -> Metrics:

@@ -43,7 +43,10 @@ class DecisionRule:
     """How a `Decision` is learned from out-of-fold probabilities."""
 
     priors: tuple[Prior | None, ...] = (None,)
-    """The first stays unless another raises the AUROC by `LEAST_PRIOR_GAIN`."""
+    """The first stays unless another raises the AUROC by `LEAST_PRIOR_GAIN`.
+
+    If the first is None, the column must also be shown to tell more than the image does.
+    """
     threshold: float | None = None
     """A fixed threshold. It is meant for the aggregator's own scale, so nothing is calibrated."""
     sensitivity: float | None = None
@@ -65,6 +68,9 @@ class DecisionRule:
         )
 
     def _prior(self, image: Array, patients: Patients, weights: Array) -> Prior | None:
+        first, last = self.priors[0], self.priors[-1]
+        if first is None and not (last and last.is_informative(image, patients, weights)):
+            return None
         priors = [prior and prior.fit(image, patients, weights) for prior in self.priors]
         if len(priors) == 1:
             return priors[0]
@@ -85,6 +91,4 @@ class DecisionRule:
 
 
 def _updated(image: Array, prior: Prior | None, patients: Patients) -> Array:
-    if prior is None:
-        return image
-    return prior.apply(image, prior.factors(patients.clinical_values)[patients.clinical])
+    return prior.update(image, patients) if prior else image

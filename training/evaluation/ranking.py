@@ -44,6 +44,22 @@ def auroc(scores: Array, positive: Array, weights: Array, folds: Array) -> Array
     return np.concatenate(values)
 
 
+def placements(scores: Array, positive: Array, folds: Array) -> tuple[Array, Array]:
+    """For each patient, the pairs that it is part of, and how many are in the right order."""
+    from scipy.stats import rankdata
+
+    pairs, ordered = np.zeros(len(positive)), np.zeros(len(positive))
+    for fold in np.unique(folds):
+        rows = np.flatnonzero(folds == fold)
+        ranks = rankdata(scores[rows], axis=0)
+        for sign in (True, False):
+            own = positive[rows] == sign
+            below = (ranks[own] - rankdata(scores[rows[own]], axis=0)).mean(axis=1)
+            pairs[rows[own]] = (~own).sum()
+            ordered[rows[own]] = below if sign else (~own).sum() - below
+    return pairs, ordered
+
+
 def average_precision(scores: Array, positive: Array, weights: Array) -> Array:
     """The area under the precision-recall curve, as scikit-learn sums it, over all draws."""
     descending = -scores.ravel()

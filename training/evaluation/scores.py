@@ -10,6 +10,7 @@ from eigenslide.training.aggregators.bags import Array
 from eigenslide.training.evaluation.metrics import Calls, Patients, measure
 
 INTERVAL_PERCENTILES = (2.5, 97.5)
+CHANCE = 0.5
 _FEW_PATIENTS = 10
 
 TITLES = {
@@ -44,6 +45,10 @@ class Metrics(Frozen):
     def values(self) -> dict[str, float | None]:
         return {name: getattr(self, name) for name in METRICS}
 
+    @property
+    def beats_chance(self) -> bool:
+        return beats_chance(self.intervals.get("auroc"))
+
     def shown(self, metric: str) -> str:
         return shown(getattr(self, metric), self.intervals.get(metric))
 
@@ -70,6 +75,10 @@ class Scores(Metrics):
     """Bag size predicted these patients' labels, so they were scored on size-matched sub-bags."""
     all_tiles: Metrics | None = None
     """For held-out patients with matched sizes: their scores on whole bags, which size may lift."""
+
+
+def beats_chance(auroc_interval: tuple[float, float] | None) -> bool:
+    return auroc_interval is not None and auroc_interval[0] > CHANCE
 
 
 def resamples(patients: int, count: int, seed: int) -> Array:
@@ -116,8 +125,8 @@ def reported(
 def _interval(metric: str, samples: Array, labels: Array) -> tuple[float, float]:
     """The percentile interval, widened to the exact one (Clopper and Pearson 1934) where it fails.
 
-    It fails for patients who were all called rightly, who resample to 1 however few they are, and
-    for the sensitivity or specificity of a handful.
+    It fails where nearly every sample gives one value, as when all patients were called rightly or
+    all alike, and for the sensitivity or specificity of a handful.
     """
     low, middle, high = np.nanpercentile(
         samples, (INTERVAL_PERCENTILES[0], 50, INTERVAL_PERCENTILES[1])
@@ -125,12 +134,18 @@ def _interval(metric: str, samples: Array, labels: Array) -> tuple[float, float]
     counts = np.unique(labels, return_counts=True)[1]
     of_a_class = {"specificity": counts[0], "sensitivity": counts[-1]} if len(counts) <= 2 else {}
     patients = {"accuracy": len(labels), **of_a_class}.get(metric, counts.min())
-    if np.isclose(low, 1) or (metric in of_a_class and (patients < _FEW_PATIENTS or low == high)):
-        right, tail = min(middle, 1) * patients, INTERVAL_PERCENTILES[0] / 100
-        wrong = patients - right
-        low = min(low, betaincinv(right, wrong + 1, tail) if right else 0)
-        high = max(high, betaincinv(right + 1, wrong, 1 - tail) if wrong else 1)
+    if np.isclose(low, high) or (metric in of_a_class and patients < _FEW_PATIENTS):
+        floor = -1 if metric == "kappa" else 0
+        exact = floor + (1 - floor) * exact_interval((middle - floor) / (1 - floor), patients)
+        low, high = min(low, exact[0]), max(high, exact[1])
     return low, high
+
+
+def exact_interval(share: float, patients: int) -> Array:
+    right, tail = np.clip(share, 0, 1) * patients, INTERVAL_PERCENTILES[0] / 100
+    wrong = patients - right
+    low = betaincinv(right, wrong + 1, tail) if right else 0
+    return np.array([low, betaincinv(right + 1, wrong, 1 - tail) if wrong else 1])
 
 
 def shown(
@@ -139,6 +154,8 @@ def shown(
     """A metric for people to read, such as `0.82 (0.71–0.90)`."""
     if value is None:
         return "undefined"
+    while interval and digits < 6 and len({f"{end:.{digits}f}" for end in interval}) == 1:
+        digits += 1
     spread = f" ({interval[0]:.{digits}f}–{interval[1]:.{digits}f})" if interval else ""
     return f"{value:.{digits}f}{spread}"
 

@@ -32,9 +32,9 @@ def shortcuts(patients: Patients, sizes: Array, prior: Prior | None, n_classes: 
         hospital = _by_group(groups, labels, n_classes)
 
     clinical = np.nan
-    if prior and prior.kind == "factors":
-        factors = prior.factors(patients.clinical_values)[patients.clinical, None]
-        clinical = discrimination(factors, Patients(labels, together, together))[0]
+    if prior and (prior.kind == "factors" or prior.trend):
+        alone = prior.update(np.full((len(labels), 1, n_classes), 1 / n_classes), patients)
+        clinical = discrimination(alone, Patients(labels, together, together))[0]
     elif prior:
         clinical = _by_group(patients.clinical, labels, n_classes)
     return Shortcuts(bag_size=defined(size), hospital=defined(hospital), prior=defined(clinical))

@@ -4,23 +4,25 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from eigenslide.store.feature_set import FeatureSet
 from eigenslide.store.records import SlideRecord
 from eigenslide.training.aggregators.bags import Array
 from eigenslide.training.cohorts.cohort import Cohort
 from eigenslide.training.finetuning.settings import FoldSettings
 from eigenslide.training.folds import assign_folds, set_test_aside
 from eigenslide.training.learned_folds import without_val_split
-from eigenslide.training.sample import Notes, Sample, sample_of
+from eigenslide.training.sample import Notes, Sample
+from eigenslide.training.slides_as_patients import checked_sample
 
 
 def divide(
-    cohort: Cohort, records: Sequence[SlideRecord], settings: FoldSettings, notes: Notes
+    cohort: Cohort, slides: FeatureSet | Sequence[SlideRecord], settings: FoldSettings, notes: Notes
 ) -> tuple[Sample, Array]:
     """The patients outside the test split, and the fold of each."""
-    seen, _ = set_test_aside(sample_of(cohort, records, notes))
+    seen, _ = set_test_aside(checked_sample(cohort, slides, settings, notes))
     seen = without_val_split(seen, notes)
     return seen, assign_folds(
-        seen, count=settings.folds, by_hospital=settings.hospital_folds, seed=settings.seed
+        seen, notes, count=settings.folds, by_hospital=settings.hospital_folds, seed=settings.seed
     )
 
 

@@ -66,7 +66,7 @@ def finetune(settings: FinetuneSettings) -> FinetuneReport:
     tiling = tiling_of(settings, sources)
     todos = select(sources, []).todo
     # A table that can't be divided is refused before any slide is opened.
-    labelled, _ = divide(cohort, [record for _, record in todos], settings, Notes())
+    labelled, _ = divide(cohort, [record for _, record in todos], settings, Notes(quiet=True))
     wanted = {record.slide_id for records in labelled.slides.values() for record in records}
     backbone = _backbone(lesson, settings)
 

@@ -46,7 +46,7 @@ def probe(settings: ProbeSettings) -> ProbeReport:
             f"{features.name!r} holds {held or features.recipe.holds}; probe takes the vectors of "
             "an encoder that has seen no labels"
         )
-    seen, folds = divide(read_cohort(settings.labels, settings), features.slides(), settings, notes)
+    seen, folds = divide(read_cohort(settings.labels, settings), features, settings, notes)
     memory = remember(seen, folds)
     heads = packed(_fit_heads(features, seen, folds, settings))
     fitted = memory.model_copy(update={"heads": heads})

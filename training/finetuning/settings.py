@@ -19,8 +19,8 @@ class FoldSettings(LabelSettings):
     """The clinical table: CSV, TSV, Excel or Parquet."""
     folds: Annotated[int, Field(ge=2, le=100)] = 5
     """Cross-validation folds, unless the table has folds. Each gets a tile classifier."""
-    hospital_folds: bool = False
-    """Keep each hospital in one fold, to estimate how a model does at a new one."""
+    hospital_folds: bool | None = None
+    """Keep each hospital in one fold. By default, whenever hospitals are known."""
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     """Seed of the folds, and of the choice, order and augmentation of tiles."""
 

@@ -103,8 +103,9 @@ class Rivals:
             return [*cells, "winner", "", ""]
         positive, binary = self._patients.labels == 1, rival.own.shape[-1] == 2
         folds = (np.array(each.trial.fold_aurocs, float).tolist() for each in (rival, winner))
+        both = rival.own[..., 1], winner.own[..., 1]
         p_values = (
-            delong(positive, rival.own[:, 0, 1], winner.own[:, 0, 1]) if binary else None,
+            delong(positive, both, (self._patients.folds,) * 2) if binary else None,
             paired_t_test(*folds),
             mcnemar(rival.right, winner.right),
         )

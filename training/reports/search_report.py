@@ -33,6 +33,7 @@ def search_report(
         groups["Test split"] = findings.test
         scored["Test split"] = sheets.get("test_sub_bags", sheets["test"])
         sample, calls = problem.test, sheets["test"]
+    fold_of = dict(zip(problem.seen.cohort.patient_ids, problem.job.folds.tolist(), strict=True))
     excluded = defaultdict(list)
     for patient_id, reason in sorted(findings.excluded.items()):
         excluded[reason].append(patient_id)
@@ -45,7 +46,7 @@ def search_report(
         bars=_against_shortcuts(findings.cv),
         leaderboard=rivals.leaderboard(),
         sweeps=list(rivals.sweeps()),
-        curves=curves(scored, model.classes),
+        curves=curves(scored, model.classes, fold_of),
         hospitals={
             title: _hospitals(scores)
             for title, scores in zip(scored, groups.values(), strict=True)

@@ -17,7 +17,12 @@ from eigenslide.training.finetuning.finetune import finetune
 from eigenslide.training.finetuning.presets import PRESETS, Lesson, lesson_of
 from eigenslide.training.finetuning.settings import FinetuneSettings, LessonSettings
 from eigenslide.training.reproduce.fold_models import FoldResult, judge_folds
-from eigenslide.training.reproduce.from_scores import SIDE_PRIOR, cimil_from_scores, score_tables
+from eigenslide.training.reproduce.from_scores import (
+    PAPER_PATIENTS,
+    SIDE_PRIOR,
+    cimil_from_scores,
+    score_tables,
+)
 from eigenslide.training.reproduce.results import Cell, Reproduction, ResultTable
 from eigenslide.training.reproduce.settings import CimilCrcSettings
 from eigenslide.training.results import TuneReport
@@ -67,7 +72,7 @@ def reproduce_cimil_crc(settings: CimilCrcSettings) -> Reproduction:
         "folds": settings.folds,
         "seed": settings.seed,
     }
-    options = values_of(settings, LessonSettings) | cohort
+    options = values_of(settings, LessonSettings) | cohort | PAPER_PATIENTS
     options |= {"preset": PRESET, "encoder": settings.encoder or ()}
     lesson = lesson_of(FinetuneSettings(settings.data, **options))
     name = f"{PRESET}-{short_hash(absolute(settings.data), lesson, cohort, table.rows)[:8]}"
@@ -75,7 +80,7 @@ def reproduce_cimil_crc(settings: CimilCrcSettings) -> Reproduction:
     with connected():
         tuned = finetune(settings.data, features=(name,), **options)
         for model, own in MODELS.items():
-            given = own | cohort | values_of(settings, WorkspaceSettings)
+            given = own | cohort | PAPER_PATIENTS | values_of(settings, WorkspaceSettings)
             given["features"] = tuned.features[own["aggregator"] != "cimil"]
             given["model"] = f"{name}-{model.lower()}"
             reports[model] = tune(**given, report=False)

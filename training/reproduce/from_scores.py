@@ -15,7 +15,9 @@ from eigenslide.training.reproduce.results import Cell, ResultTable
 from eigenslide.training.results import TuneReport
 from eigenslide.training.tune import tune
 
-SIDE_PRIOR = {"side_column": "side", "beta": 1}
+SIDE_PRIOR = {"side_column": "side", "prior": "factors", "beta": 1}
+PAPER_PATIENTS: dict[str, Any] = {"hospital_folds": False, "slide_type": "all"}
+"""The papers draw their folds at random, and use every slide."""
 
 
 def score_tables(folder: str) -> dict[str, str]:
@@ -52,6 +54,7 @@ class Protocol:
             bag_size="keep",
             report=False,
             model=f"{features}-{name}",
+            **PAPER_PATIENTS,
             **options,
             **values_of(self.where, WorkspaceSettings),
         )

@@ -17,6 +17,7 @@ from eigenslide.training.cohorts.cohort import Cohort
 from eigenslide.training.cohorts.read import read_cohort
 from eigenslide.training.problem import pose
 from eigenslide.training.reproduce import idh1_tables, image_table
+from eigenslide.training.reproduce.from_scores import PAPER_PATIENTS
 from eigenslide.training.reproduce.idh1_published import OTHER_ARCHITECTURES, Variant
 from eigenslide.training.reproduce.image_table import ImageBags
 from eigenslide.training.reproduce.results import Reproduction, ResultTable
@@ -53,7 +54,7 @@ def reproduce_idh1(settings: Idh1Settings) -> Reproduction:
     with connected():
         failures = embed(**values_of(embedding, EmbedSettings)).failures
         features = FeatureStore.of(settings).open(searches[0].features)
-        sample = sample_of(cohort, features.slides(), Notes())
+        sample = sample_of(cohort, features.slides(), Notes(quiet=True), slide_type="all")
         enough = min(sample.cohort.class_counts().values()) >= settings.folds
         tables, notes = _protocol(searches, images) if enough else _trial_run(searches, sample)
     if failures:
@@ -77,7 +78,7 @@ def _steps(
         EmbedSettings, source, features=(name,), encoder=("pixels",), tile_px=tile_px, **slides
     )
     options = values_of(settings, TuneSettings)
-    options |= {"features": name, "labels": labels}
+    options |= {"features": name, "labels": labels} | PAPER_PATIENTS
     if images:
         options |= {"target": image_table.TARGET, "positive": ("1",), "id_column": "patient_id"}
     search = validated(TuneSettings, **options)

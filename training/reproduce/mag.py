@@ -12,7 +12,13 @@ from eigenslide.store.tables import read_table
 from eigenslide.training.finetuning.finetune import finetune
 from eigenslide.training.finetuning.settings import LessonSettings
 from eigenslide.training.reproduce import mag_published
-from eigenslide.training.reproduce.from_scores import Protocol, on_test, prior_table, score_tables
+from eigenslide.training.reproduce.from_scores import (
+    PAPER_PATIENTS,
+    Protocol,
+    on_test,
+    prior_table,
+    score_tables,
+)
 from eigenslide.training.reproduce.mag_published import Cells, Published
 from eigenslide.training.reproduce.results import Cell, Reproduction, ResultTable
 from eigenslide.training.reproduce.settings import MagSettings
@@ -69,7 +75,9 @@ def _finetuned(settings: MagSettings, protocol: Protocol) -> dict[str, str]:
     sets, patients = {}, read_table(protocol.labels).rows
     for network, preset in networks.items():
         name = f"mag-{short_hash(absolute(settings.data), preset, options, patients)[:8]}"
-        report = finetune(settings.data, preset=preset, features=(name,), **options)
+        report = finetune(
+            settings.data, preset=preset, features=(name,), **options, **PAPER_PATIENTS
+        )
         if report.failures:
             raise InputError(f"{report.failures[0].slide_id}: {report.failures[0].reason}")
         sets[network] = report.features[1]

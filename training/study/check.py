@@ -9,6 +9,7 @@ from eigenslide.store.errors import InputError
 from eigenslide.store.recipe import Frozen
 from eigenslide.store.records import Failure
 from eigenslide.store.settings import values_of, verb
+from eigenslide.training.sample import NO_LABEL, NO_SLIDE
 from eigenslide.training.study.run import check_labels
 from eigenslide.training.study.settings import CheckSettings
 from eigenslide.training.study.study_file import read_study
@@ -39,12 +40,12 @@ def check(settings: CheckSettings) -> CheckReport:
     _refuse_flags(settings)
     study = read_study(settings.study, settings)
     sources = find_slides(study.embed.source, study.embed, tile_px=study.embed.tile_px)
-    joined = check_labels(study, sources)
+    cohort = check_labels(study, sources).cohort
     labels = LabelCheck(
-        patients=len(joined.cohort.patient_ids),
-        classes=joined.cohort.class_counts(),
-        without_slides=list(joined.only_in_table),
-        without_label=list(joined.only_in_store),
+        patients=len(cohort),
+        classes=cohort.class_counts(),
+        without_slides=[patient for patient, why in cohort.excluded.items() if why == NO_SLIDE],
+        without_label=[patient for patient, why in cohort.excluded.items() if why == NO_LABEL],
     )
     return CheckReport(embed=forecast(sources, study.embed), tune=labels)
 

@@ -6,12 +6,14 @@ from eigenslide.store.errors import InputError, some_of
 from eigenslide.store.recipe import Frozen
 from eigenslide.store.settings import values_of
 from eigenslide.store.workspace import Workspace
-from eigenslide.training.evaluate import evaluate
+from eigenslide.training.evaluate import score_cohort
 from eigenslide.training.evaluation.metrics import Calls, Patients, measure
+from eigenslide.training.evaluation.scores import INTERVAL_PERCENTILES, exact_interval, resamples
+from eigenslide.training.held_out import HeldOut
 from eigenslide.training.known_scores import ScoreSheet, evidence_of, require_comparable
 from eigenslide.training.model import TrainedModel
 from eigenslide.training.registry import load_model
-from eigenslide.training.results import Evaluation
+from eigenslide.training.sample import Notes, Sample
 from eigenslide.training.settings import EvaluateSettings
 from eigenslide.training.versions.settings import PromoteSettings
 
@@ -23,6 +25,13 @@ class Contest(Frozen):
     patients: int
     champion: float
     challenger: float
+    difference: float
+    interval: tuple[float, float]
+    """Of the difference: 95%, from bootstrap samples of patients that both versions share."""
+
+    @property
+    def shown_difference(self) -> str:
+        return f"{self.difference:+.3f} ({self.interval[0]:+.3f} to {self.interval[1]:+.3f})"
 
 
 def contest(champion: str, challenger: str, settings: PromoteSettings) -> Contest:
@@ -42,43 +51,59 @@ def contest(champion: str, challenger: str, settings: PromoteSettings) -> Contes
             "if these are one thing, pass --labels with its --target"
         )
     if settings.labels:
-        first = _evaluated(champion, held, settings.champion_features, settings)
-        second = _evaluated(challenger, new, settings.features, settings)
-        _require_same_cohort(first, second)
-        patients, values = first.patients, [getattr(e, settings.metric) for e in (first, second)]
+        sample, first = _evaluated(champion, held, settings.champion_features, settings)
+        other, second = _evaluated(challenger, new, settings.features, settings)
+        if unshared := sorted({*sample.cohort.patient_ids} ^ {*other.cohort.patient_ids}):
+            raise InputError(
+                f"only one of the two feature sets has tiles of {some_of(unshared)}; embed them, "
+                "or leave them out of the table"
+            )
+        if first.scores.bag_sizes_matched != second.scores.bag_sizes_matched:
+            raise InputError(
+                "bag size predicts the label in one feature set; pass --bag-size match"
+            )
+        labels, calls = sample.cohort.labels, [first.calls, second.calls]
     else:
         if settings.features or settings.champion_features:
             raise InputError("--features needs --labels, the table of the patients to compare on")
         sheets = _shared_test_patients(champion, challenger, workspace)
-        patients = len(sheets[0].patient_ids)
-        values = [_measured(sheet, held.classes, settings.metric) for sheet in sheets]
-    if not np.isfinite(np.array(values, float)).all():
+        labels = np.vectorize(held.classes.index)(sheets[0].labels)
+        calls = [_calls(sheet, held.classes) for sheet in sheets]
+    together = np.zeros_like(labels)
+    samples = resamples(len(labels), settings.bootstraps, settings.seed)
+    weights = np.vstack([np.ones(len(labels)), samples])
+    old, latest = (
+        measure(each, Patients(labels, together, together), weights)[settings.metric]
+        for each in calls
+    )
+    if np.isnan(old[0] + latest[0]):
         raise InputError(f"these patients leave {settings.metric} undefined; {_OTHER_WAYS}")
+    low, high = np.nanpercentile(latest - old, INTERVAL_PERCENTILES)
+    if np.isclose(low, high):
+        # Versions that agree on these few patients may still differ on this share of others.
+        reach = exact_interval(0, np.unique(labels, return_counts=True)[1].min())[1]
+        low, high = low - reach, high + reach
     return Contest(
-        metric=settings.metric, patients=patients, champion=values[0], challenger=values[1]
+        metric=settings.metric,
+        patients=len(labels),
+        champion=old[0],
+        challenger=latest[0],
+        difference=latest[0] - old[0],
+        interval=(low, high),
     )
 
 
 def _evaluated(
     uri: str, model: TrainedModel, features: str, settings: PromoteSettings
-) -> Evaluation:
+) -> tuple[Sample, HeldOut]:
     own = {
         "model": uri,
         "features": features or settings.features or model.spec.lineage.features,
         "target": settings.target or model.spec.target,
     }
-    return evaluate(**values_of(settings, EvaluateSettings, **own))
-
-
-def _require_same_cohort(first: Evaluation, second: Evaluation) -> None:
-    a, b = ({p for p, why in e.excluded.items() if why != "no label"} for e in (first, second))
-    if a != b:
-        raise InputError(
-            f"only one of the two feature sets has tiles of {some_of(sorted(a ^ b))}; embed them, "
-            "or leave them out of the table"
-        )
-    if first.bag_sizes_matched != second.bag_sizes_matched:
-        raise InputError("bag size predicts the label in one feature set; pass --bag-size match")
+    return score_cohort(
+        model, EvaluateSettings(**values_of(settings, EvaluateSettings, **own)), Notes()
+    )
 
 
 def _shared_test_patients(champion: str, challenger: str, workspace: Workspace) -> list[ScoreSheet]:
@@ -97,12 +122,7 @@ def _shared_test_patients(champion: str, challenger: str, workspace: Workspace) 
     return sheets
 
 
-def _measured(sheet: ScoreSheet, classes: tuple[str, ...], metric: str) -> float:
-    place = np.vectorize(classes.index)
+def _calls(sheet: ScoreSheet, classes: tuple[str, ...]) -> Calls:
     two = dict(zip(classes, (1 - sheet.probabilities, sheet.probabilities), strict=False))
     probabilities = np.stack([(sheet.by_class or two)[name] for name in classes], axis=-1)
-    labels = place(sheet.labels)
-    together = np.zeros_like(labels)
-    calls = Calls(probabilities, place(sheet.predictions))
-    patients = Patients(labels, together, together)
-    return float(measure(calls, patients, np.ones((1, len(labels))))[metric][0])
+    return Calls(probabilities, np.vectorize(classes.index)(sheet.predictions))

@@ -15,6 +15,7 @@ from eigenslide.training.registry import (
     find_version,
     is_registered,
     load_model,
+    why_unfit,
 )
 from eigenslide.training.versions.contest import Contest, contest
 from eigenslide.training.versions.settings import PromoteSettings, RollbackSettings
@@ -54,6 +55,8 @@ def models_promote(settings: PromoteSettings) -> Promotion:
         else:
             result = contest(f"models:/{name}/{held}", f"models:/{name}/{new}", settings)
             _require_no_worse(result, held, new)
+        if not settings.force and (why := why_unfit(client, found)):
+            raise InputError(f"nothing changed, as {why}")
         if _holder(client, name, CHAMPION) != held:
             raise InputError(f"the champion of {name!r} changed meanwhile; run this again")
         _remember(client, name, [*_former(client, name), *([held] if held else [])])
@@ -96,7 +99,8 @@ def _require_no_worse(result: Contest, held: int, new: int) -> None:
         raise InputError(
             f"version {new} is worse than the champion, version {held}: {result.metric} "
             f"{result.challenger:.4f} against {result.champion:.4f} on {result.patients:,} "
-            "held-out patients. Nothing changed; --force promotes it anyway"
+            f"held-out patients, a difference of {result.shown_difference}. Nothing changed; "
+            "--force promotes it anyway"
         )
 
 

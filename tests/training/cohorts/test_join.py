@@ -19,7 +19,11 @@ def joined(tmp_path):
             (tmp_path / "slides.csv").write_text(slide_table.replace(" / ", "\n"))
             options["slide_table"] = tmp_path / "slides.csv"
         settings = LabelSettings(target="y", **options)
-        return join(read_cohort(str(tmp_path / "labels.csv"), settings), records)
+        return join(
+            read_cohort(str(tmp_path / "labels.csv"), settings),
+            records,
+            slide_type=settings.slide_type,
+        )
 
     return joined
 
@@ -51,7 +55,7 @@ def test_a_loose_spelling_never_takes_another_rows_patient(joined):
 def test_rows_of_slides_become_the_stores_patients(joined):
     records = slide("a", "P1"), slide("b", "P1"), slide("c", "P2")
     assert joined("slide_id,y / a,1 / b,1 / c,0", *records).cohort.patient_ids == ("P1", "P2")
-    with pytest.raises(InputError, match=r"one patient in the store, 'P1'.*labels"):
+    with pytest.raises(InputError, match=r"one patient, 'P1'.*labels"):
         joined("slide_id,y / a,1 / b,0", *records)
     with pytest.raises(InputError, match="conflicting splits"):
         joined("slide_id,y,s / a,1,train / b,1,test / c,0,test", *records, split_column="s")
@@ -95,3 +99,82 @@ def test_copies_chain_into_groups(joined):
         slide("E"),
     )
     assert result.copies == (("A", "B", "C"),)
+
+
+@pytest.mark.parametrize("other", ["p1", "P 1", "P1.svs"])
+def test_two_spellings_of_one_id_must_agree(joined, other):
+    records = slide("a", "P1"), slide("b", "P2")
+    with pytest.raises(InputError, match="are one patient, 'P1', but have conflicting labels"):
+        joined(f"id,y / P1,1 / {other},0 / P2,0", *records)
+    agreeing = joined(f"id,y / P1,1 / {other},1 / P2,0", *records)
+    assert (agreeing.cohort.patient_ids, agreeing.only_in_table) == (("P1", "P2"), ())
+
+
+def test_two_spellings_of_a_case_list_one_patients_slides(joined):
+    table, records = "case_id,slide_id,y / P1,a,1 / p1,b,{} / P2,c,0", list(map(slide, "abc"))
+    assert joined(table.format(1), *records).slides == {"P1": ("a", "b"), "P2": ("c",)}
+    with pytest.raises(InputError, match="conflicting labels"):
+        joined(table.format(0), *records)
+
+
+def test_ids_that_the_store_keeps_apart_are_two_patients(joined):
+    assert joined("id,y / AB,1 / ab,0", slide("AB"), slide("ab")).cohort.labels.tolist() == [1, 0]
+
+
+KINDS = {"DX": "01Z-00-DX1", "TS": "01A-01-TS1", "normal": "11A-01-BS1", "spread": "06Z-00-DX1"}
+
+
+def tcga(*kinds_of_each):
+    return [
+        slide(f"TCGA-ZZ-{n:04}-{KINDS[kind]}", f"TCGA-ZZ-{n:04}")
+        for n, kinds in enumerate(kinds_of_each)
+        for kind in kinds.split()
+    ]
+
+
+def kinds_in(result):
+    names = {code: kind for kind, code in KINDS.items()}
+    return {int(p[-4:]): [names[s[13:]] for s in own] for p, own in result.slides.items()}
+
+
+@pytest.mark.parametrize(
+    ("stored", "options", "used"),
+    [
+        (["DX TS normal", "TS normal"], {}, {0: ["DX"]}),
+        (["TS normal", "TS"], {}, {0: ["TS"], 1: ["TS"]}),
+        (["DX TS normal", "TS"], {"slide_type": "frozen"}, {0: ["TS"], 1: ["TS"]}),
+        (["DX normal", "TS"], {"slide_type": "all"}, {0: ["DX", "normal"], 1: ["TS"]}),
+    ],
+)
+def test_bags_hold_diagnostic_tumour_slides_where_the_cohort_has_them(
+    joined, stored, options, used
+):
+    records = tcga(*stored)
+    result = joined("id,y / TCGA-ZZ-0000,1 / TCGA-ZZ-0001,0", *records, **options)
+    assert kinds_in(result) == used
+    assert len(result.slides_left_out) == len(records) - sum(map(len, used.values()))
+    assert len(result.without_tiles) == 2 - len(used)
+
+
+@pytest.mark.parametrize("header", ["sample,y", "patient_id,sample_id,y"])
+def test_a_samples_label_covers_that_sample_alone(joined, header):
+    labels = {"0000-01": 1, "0001-11": 0, "0002-11": 0, "0003-01": 1, "0003-11": 0}
+    rows = [
+        f"TCGA-ZZ-{sample[:4]}," * ("patient" in header) + f"TCGA-ZZ-{sample},{label}"
+        for sample, label in labels.items()
+    ]
+    result = joined(" / ".join([header, *rows]), *tcga("DX spread", "DX", "DX normal", "DX normal"))
+    assert kinds_in(result) == {0: ["DX"], 2: ["normal"], 3: ["DX"]}
+    assert result.cohort.labels.tolist() == [1, 0, 1]
+    assert "another sample" in result.without_tiles["TCGA-ZZ-0001"]
+
+
+def test_a_numbered_file_is_no_normal_sample(joined):
+    records = slide("TCGA-ZZ-0000_11", "TCGA-ZZ-0000"), *tcga("", "DX")
+    assert not joined("id,y / TCGA-ZZ-0000,1 / TCGA-ZZ-0001,0", *records).slides_left_out
+
+
+def test_slides_barcodes_give_the_hospital_of_a_case_with_another_id(joined):
+    records = slide("TCGA-AA-0001-01Z-00-DX1"), slide("TCGA-BB-0002-01Z-00-DX1")
+    table = f"case_id,slide_id,y / x,{records[0].slide_id},1 / z,{records[1].slide_id},0"
+    assert joined(table, *records).cohort.hospitals == ("AA", "BB")

@@ -9,7 +9,9 @@ from tuning_cohorts import RECIPE, WIDTH, shifted_bags, tune_here, write_cohort,
 import eigenslide
 from eigenslide.store import FeatureStore, SlideRecord
 from eigenslide.store.workspace import Workspace
+from eigenslide.training.evaluation.ranking import auroc
 from eigenslide.training.mlflow_client import mlflow_client
+from eigenslide.training.reports.curves import roc_within
 from eigenslide.training.reports.outliers import outliers
 
 MARKUP = "<b>x</b>"
@@ -109,3 +111,12 @@ def test_each_kind_of_outlier_is_named(odd, reason):
     ]
     assert outliers(slides) == {}
     assert outliers([slides[0].model_copy(update=odd), *slides[1:]])["s0"] == [reason]
+
+
+def test_the_roc_curves_area_is_the_auroc_within_folds():
+    rng, folds = np.random.default_rng(0), np.arange(90) // 30
+    truth = rng.random(90) < 0.2 + 0.2 * folds
+    scores = np.round(rng.normal(truth) - 2 * folds, 1)
+    x, y = roc_within(truth, scores, folds)
+    within = auroc(scores[:, None], truth, np.ones((1, 90)), folds)[0]
+    assert np.trapezoid(y, x) == pytest.approx(within, abs=1e-6)

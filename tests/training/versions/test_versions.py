@@ -68,6 +68,8 @@ def test_only_a_version_that_is_no_worse_is_promoted_and_rollback_undoes_it(regi
     contest = eigenslide.models_promote("models:/m/3", workspace=root).contest
     tested = [registered[1][place].test.auroc for place in (0, 2)]
     assert [contest.champion, contest.challenger] == pytest.approx(tested)
+    assert contest.interval[0] < contest.difference < contest.interval[1]
+    assert contest.difference == pytest.approx(tested[1] - tested[0])
     assert eigenslide.models_promote("m", force=True, workspace=root).previous == 3
     assert aliases(root) == {"champion": 4}
 
@@ -122,6 +124,21 @@ def test_bag_size_wins_no_promotion(tmp_path):
     tune_here(cohort, **options)
     contest = eigenslide.models_promote("m", workspace=tmp_path).contest
     assert contest.champion == pytest.approx(first.test.auroc) != first.test.all_tiles.auroc
+    assert contest.interval[0] < contest.difference == 0 < contest.interval[1]
+
+
+def test_a_version_that_may_be_chance_is_no_champion_unless_forced(tmp_path):
+    noise = write_cohort(tmp_path, shifted_bags(LABELS, 5, shift=0), LABELS)
+    assert tune_here(noise, set={"C": 1}).alias == "challenger"
+    ways = r"not shown to beat chance.* models:/m/1 .*`models promote --force"
+    with pytest.raises(InputError, match=f"has no champion.*{ways}"):
+        eigenslide.predict("models:/m@champion", features="a", workspace=tmp_path)
+    with pytest.raises(InputError, match=ways):
+        eigenslide.models_promote("m", workspace=tmp_path)
+    assert (
+        len(eigenslide.predict("models:/m/1", features="a", workspace=tmp_path).predictions) == 80
+    )
+    assert eigenslide.models_promote("m", force=True, workspace=tmp_path).champion == 1
 
 
 def test_an_export_stands_alone_with_its_card_signature_and_example(registered, tmp_path):
