@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder --durations=25
-SOURCE_FOLDERS := $(shell find api cli pipelines serving store training -type d -not -name __pycache__)
+SOURCE_FOLDERS := $(shell find api cli core pipelines serving store training -type d -not -name __pycache__)
 
 .PHONY: demo test test-slow lint docs
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from eigenslide.training.aggregators.abmil import Abmil, AttentionSettings
-from eigenslide.training.aggregators.arithmetic import has_native_bf16
+from eigenslide.training.aggregators.neural import has_native_bf16
 
 TILES, WIDTH = 4000, 1024
 

@@ -23,10 +23,10 @@ from servers import ARROW, Client, arrow_stream, server
 
 import eigenslide
 from eigenslide.cli.commands import COMMANDS
-from eigenslide.cli.flags import flag_of
+from eigenslide.cli.main import flag_of
+from eigenslide.core.tables import write_csv
 from eigenslide.pipelines.encoders import write_random_encoder
 from eigenslide.pipelines.slides import write_synthetic_slide
-from eigenslide.store.tables import write_csv
 
 GROWTH = 10
 MODEL = "models:/m@champion"

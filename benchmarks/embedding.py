@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 from processes import eigenslide, measure
 
+from eigenslide.pipelines.embedding.estimate import encoding_rate
 from eigenslide.pipelines.encoders import load_encoder, resolve_encoder
-from eigenslide.pipelines.forecast import encoding_rate
 
 BATCH_SIZES = (2, 4, 8, 32)
 OTHER_OPTIONS = {

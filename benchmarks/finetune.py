@@ -21,15 +21,18 @@ from safetensors.torch import load_file, save_file
 from torch.utils.data import DataLoader, WeightedRandomSampler
 from torchvision import datasets, transforms
 
-from eigenslide.pipelines.embedding.tile_runs import FileRun
+from eigenslide.pipelines.embedding.work import FileRun
 from eigenslide.pipelines.encoders import resolve_encoder
 from eigenslide.pipelines.encoders.fidelity import probe_tiles
-from eigenslide.training.aggregators.arithmetic import has_native_bf16
-from eigenslide.training.finetuning import augmentation
-from eigenslide.training.finetuning.job import Job
+from eigenslide.training.aggregators.neural import has_native_bf16
+from eigenslide.training.finetuning.batches import (
+    MOST_COLOUR_CHANGE,
+    MOST_HUE_TURNS,
+    MOST_SHIFT_SHARE,
+    TilePool,
+)
+from eigenslide.training.finetuning.job import Job, Lesson
 from eigenslide.training.finetuning.loop import train_fold
-from eigenslide.training.finetuning.presets import Lesson
-from eigenslide.training.finetuning.tile_pool import TilePool
 
 SIDE_PX = 224
 
@@ -59,13 +62,13 @@ def write_job(root: Path, *, backbone: str, tiles: int, blocks: int) -> Job:
 
 
 def plain_epoch(root: Path, job: Job, trained: set[str], device: torch.device, cores: int) -> None:
-    change, shift = augmentation.MOST_COLOUR_CHANGE, augmentation.MOST_SHIFT_SHARE
+    change, shift = MOST_COLOUR_CHANGE, MOST_SHIFT_SHARE
     steps = [
         transforms.RandomHorizontalFlip(),
         transforms.RandomVerticalFlip(),
         transforms.RandomApply([transforms.RandomRotation((90, 90))]),
         transforms.RandomCrop(SIDE_PX, int(shift * SIDE_PX), padding_mode="reflect"),
-        transforms.ColorJitter(change, change, change, augmentation.MOST_HUE_TURNS),
+        transforms.ColorJitter(change, change, change, MOST_HUE_TURNS),
         transforms.ToTensor(),
         transforms.Normalize(job.backbone.mean, job.backbone.std),
     ]

@@ -22,8 +22,8 @@ import numpy as np
 import openslide
 from PIL import Image
 
+from eigenslide.core.errors import SlideError
 from eigenslide.pipelines.slides import SLIDE_SUFFIXES, TilePlan, open_slide, plan_tiles, read_tiles
-from eigenslide.store.errors import SlideError
 from eigenslide.store.recipe import Tiling
 
 Options = argparse.Namespace

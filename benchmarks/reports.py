@@ -13,9 +13,9 @@ import numpy as np
 from synthetic_cohort import write_cohort
 
 import eigenslide
+from eigenslide.core.locations import write_file
 from eigenslide.store import FeatureStore, Recipe, SlideRecord
-from eigenslide.store.locations import write_file
-from eigenslide.store.masks import mask_uri
+from eigenslide.store.sidecars import mask_uri
 
 
 def show(title: str, seconds: float, file: str | None) -> None:

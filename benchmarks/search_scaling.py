@@ -14,7 +14,7 @@ from pathlib import Path
 from synthetic_cohort import write_cohort
 
 import eigenslide
-from eigenslide.pipelines.cluster import connected
+from eigenslide.pipelines.runtime.cluster import connected
 
 SIZES = {"small": (40, 100, 64), "large": (200, 1000, 512)}
 GROWTH = 10

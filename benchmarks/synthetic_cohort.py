@@ -4,10 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from eigenslide.store.feature_store import FeatureStore
-from eigenslide.store.recipe import Recipe
-from eigenslide.store.records import SlideRecord
-from eigenslide.store.tables import write_csv
+from eigenslide.core.tables import write_csv
+from eigenslide.store import FeatureStore, Recipe, SlideRecord
 
 TISSUE_KINDS = 32
 SLIDES_PER_COMMIT = 50

@@ -9,6 +9,7 @@ from eigenslide.store.exchange.settings import ExportSettings, ImportSettings
 from eigenslide.store.upkeep import settings as upkeep
 from eigenslide.training.cohorts.settings import CohortSettings
 from eigenslide.training.finetuning.settings import FinetuneSettings, ProbeSettings
+from eigenslide.training.registry import settings as versions
 from eigenslide.training.reproduce.settings import CimilCrcSettings, Idh1Settings, MagSettings
 from eigenslide.training.settings import CompareSettings, EvaluateSettings, TuneSettings
 from eigenslide.training.study.settings import (
@@ -17,7 +18,6 @@ from eigenslide.training.study.settings import (
     InitSettings,
     RunSettings,
 )
-from eigenslide.training.versions import settings as versions
 
 
 @dataclass(frozen=True)
@@ -48,23 +48,23 @@ GROUPS = {
 }
 
 COMMANDS = [
-    Command("demo", DemoSettings, "demo", "show_study:show_demo"),
-    Command("init", InitSettings, "init", "show_study:show_init"),
-    Command("check", CheckSettings, "check", "show_study:show_check"),
-    Command("run", RunSettings, "run", "show_study:show_run"),
-    Command("encoders", CatalogueSettings, "encoders", "show_embed:show_encoders"),
-    Command("embed", EmbedSettings, "embed", "show_embed:show_embed"),
-    Command("import", ImportSettings, "import_features", "show_embed:show_ingest"),
-    Command("export", ExportSettings, "export_features", "show_exchange:show_export"),
-    Command("cohort", CohortSettings, "cohort", "show_cohort:show_cohort"),
-    Command("finetune", FinetuneSettings, "finetune", "show_finetune:show_finetune"),
-    Command("probe", ProbeSettings, "probe", "show_finetune:show_probe"),
-    Command("tune", TuneSettings, "tune", "show_tune:show_tune"),
-    Command("evaluate", EvaluateSettings, "evaluate", "show_tune:show_evaluation"),
-    Command("compare", CompareSettings, "compare", "show_comparison:show_comparison"),
-    Command("predict", PredictSettings, "predict", "show_predict:show_predictions"),
-    Command("heatmap", HeatmapSettings, "heatmap", "show_serving:show_heatmaps"),
-    Command("serve", ServeSettings, "serve", "show_serving:show_served", keeps_log=True),
+    Command("demo", DemoSettings, "demo", "show_models:show_demo"),
+    Command("init", InitSettings, "init", "show_models:show_init"),
+    Command("check", CheckSettings, "check", "show_models:show_check"),
+    Command("run", RunSettings, "run", "show_models:show_run"),
+    Command("encoders", CatalogueSettings, "encoders", "show_data:show_encoders"),
+    Command("embed", EmbedSettings, "embed", "show_data:show_embed"),
+    Command("import", ImportSettings, "import_features", "show_data:show_ingest"),
+    Command("export", ExportSettings, "export_features", "show_data:show_export"),
+    Command("cohort", CohortSettings, "cohort", "show_data:show_cohort"),
+    Command("finetune", FinetuneSettings, "finetune", "show_models:show_finetune"),
+    Command("probe", ProbeSettings, "probe", "show_models:show_probe"),
+    Command("tune", TuneSettings, "tune", "show_models:show_tune"),
+    Command("evaluate", EvaluateSettings, "evaluate", "show_models:show_evaluation"),
+    Command("compare", CompareSettings, "compare", "show_models:show_comparison"),
+    Command("predict", PredictSettings, "predict", "show_models:show_predictions"),
+    Command("heatmap", HeatmapSettings, "heatmap", "show_models:show_heatmaps"),
+    Command("serve", ServeSettings, "serve", "show_models:show_served", keeps_log=True),
     Command("models list", versions.ListSettings, "models_list", "show_models:show_versions"),
     Command(
         "models promote", versions.PromoteSettings, "models_promote", "show_models:show_promotion"
@@ -76,25 +76,23 @@ COMMANDS = [
         "show_models:show_promotion",
     ),
     Command("models export", versions.ExportSettings, "models_export", "show_models:show_exported"),
-    Command(
-        "reproduce idh1", Idh1Settings, "reproduce_idh1", "show_reproduction:show_reproduction"
-    ),
+    Command("reproduce idh1", Idh1Settings, "reproduce_idh1", "show_models:show_reproduction"),
     Command(
         "reproduce cimil-crc",
         CimilCrcSettings,
         "reproduce_cimil_crc",
-        "show_reproduction:show_reproduction",
+        "show_models:show_reproduction",
     ),
-    Command("reproduce mag", MagSettings, "reproduce_mag", "show_reproduction:show_reproduction"),
-    Command("store list", upkeep.ListSettings, "store_list", "show_store:show_listing"),
-    Command("store status", upkeep.StatusSettings, "store_status", "show_store:show_status"),
-    Command("store report", upkeep.ReportSettings, "store_report", "show_store:show_report"),
-    Command("store verify", upkeep.VerifySettings, "store_verify", "show_store:show_verdict"),
-    Command("store search", upkeep.SearchSettings, "store_search", "show_store:show_matches"),
-    Command("store tag", upkeep.TagSettings, "store_tag", "show_store:show_tags"),
+    Command("reproduce mag", MagSettings, "reproduce_mag", "show_models:show_reproduction"),
+    Command("store list", upkeep.ListSettings, "store_list", "show_data:show_listing"),
+    Command("store status", upkeep.StatusSettings, "store_status", "show_data:show_status"),
+    Command("store report", upkeep.ReportSettings, "store_report", "show_data:show_report"),
+    Command("store verify", upkeep.VerifySettings, "store_verify", "show_data:show_verdict"),
+    Command("store search", upkeep.SearchSettings, "store_search", "show_data:show_matches"),
+    Command("store tag", upkeep.TagSettings, "store_tag", "show_data:show_tags"),
     Command(
-        "store reassign", upkeep.ReassignSettings, "store_reassign", "show_store:show_reassigned"
+        "store reassign", upkeep.ReassignSettings, "store_reassign", "show_data:show_reassigned"
     ),
-    Command("store delete", upkeep.DeleteSettings, "store_delete", "show_store:show_deleted"),
-    Command("store clean", upkeep.CleanSettings, "store_clean", "show_store:show_cleaned"),
+    Command("store delete", upkeep.DeleteSettings, "store_delete", "show_data:show_deleted"),
+    Command("store clean", upkeep.CleanSettings, "store_clean", "show_data:show_cleaned"),
 ]

@@ -6,9 +6,9 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from eigenslide.cli.commands import COMMANDS
-from eigenslide.cli.flags import default_of, flag_of, metavar_of
+from eigenslide.cli.main import default_of, flag_of, metavar_of
+from eigenslide.core.settings import WorkspaceSettings, fields_of
 from eigenslide.pipelines.settings import SlideSettings
-from eigenslide.store.settings import WorkspaceSettings, fields_of
 from eigenslide.training.cohorts.settings import LabelSettings
 
 SHARED = {"workspace": WorkspaceSettings, "slide": SlideSettings, "label": LabelSettings}

@@ -1,4 +1,4 @@
-"""The verb `embed`."""
+"""The verbs `embed` and `encoders`."""
 
 import logging
 import re
@@ -7,23 +7,32 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import PurePath
 
-from eigenslide.pipelines.cluster import connected
-from eigenslide.pipelines.embedding.assembler import Assembler
-from eigenslide.pipelines.embedding.job import run_job
-from eigenslide.pipelines.embedding.planner import Todo
-from eigenslide.pipelines.embedding.selection import select
+from eigenslide.core.errors import InputError, some_of
+from eigenslide.core.settings import Frozen, verb
+from eigenslide.pipelines.embedding.job import Assembler, run_job
+from eigenslide.pipelines.embedding.planner import Todo, select
 from eigenslide.pipelines.embedding.work import Target
-from eigenslide.pipelines.encoders import RECOMMENDED, EncoderSpec, resolve_encoder
-from eigenslide.pipelines.settings import EmbedSettings, RecipeSettings, SlideSettings
+from eigenslide.pipelines.encoders import (
+    RECOMMENDED,
+    EncoderRecord,
+    EncoderSpec,
+    catalogue,
+    resolve_encoder,
+)
+from eigenslide.pipelines.runtime.cluster import connected
+from eigenslide.pipelines.settings import (
+    CatalogueSettings,
+    EmbedSettings,
+    RecipeSettings,
+    SlideSettings,
+)
 from eigenslide.pipelines.sources import Sources, discover
-from eigenslide.pipelines.sources.admitted import admitted
-from eigenslide.store.erased import Admission
-from eigenslide.store.errors import InputError, some_of
+from eigenslide.pipelines.sources.discovery import admitted
 from eigenslide.store.feature_set import FeatureSet
 from eigenslide.store.feature_store import FeatureStore, check_name, check_recipe
-from eigenslide.store.recipe import Frozen, Recipe, Tiling
-from eigenslide.store.records import Failure, IngestReport, SlideRecord
-from eigenslide.store.settings import verb
+from eigenslide.store.ingest import Admission
+from eigenslide.store.layout import Failure, IngestReport, SlideRecord
+from eigenslide.store.recipe import Recipe, Tiling
 from eigenslide.store.unfinished import UNFINISHED
 
 log = logging.getLogger(__name__)
@@ -238,3 +247,13 @@ def _timing(jobs: Sequence[Assembler], started: float) -> Timing | None:
         total_s=time.time() - started,
         steps_s=dict(sum((job.seconds for job in jobs), Counter())),
     )
+
+
+class Catalogue(Frozen):
+    encoders: list[EncoderRecord]
+
+
+@verb(CatalogueSettings)
+def encoders(settings: CatalogueSettings) -> Catalogue:
+    """The encoders that are known by name, with their widths, licences and access."""
+    return Catalogue(encoders=list(catalogue()))

@@ -1,4 +1,4 @@
-"""Pictures of stored slides and tiles, for people to look at.
+"""Pictures of stored slides and tiles, and the verb `store search`, which finds like ones.
 
 The store holds no pixels, so they come from the source. Where that is gone, there is no picture.
 """
@@ -11,15 +11,21 @@ from itertools import product
 import numpy as np
 from numpy.typing import NDArray
 
-from eigenslide.pipelines.slides import SLIDE_SUFFIXES, Box, Slide, open_slide, read_tile_files
-from eigenslide.pipelines.slides.formats import IMAGE_SUFFIXES
+from eigenslide.core.errors import InputError, SlideError
+from eigenslide.core.locations import absolute
+from eigenslide.core.settings import Frozen, verb
+from eigenslide.pipelines.encoders import encoder_for, load_encoder
+from eigenslide.pipelines.encoders.finetuned import kept_in
+from eigenslide.pipelines.slides.formats import IMAGE_SUFFIXES, SLIDE_SUFFIXES
 from eigenslide.pipelines.slides.grid import Grid
-from eigenslide.pipelines.slides.reader import WHITE, Pixels
-from eigenslide.pipelines.slides.resampling import shrink
-from eigenslide.store.errors import SlideError
+from eigenslide.pipelines.slides.reader import WHITE, Box, Pixels, shrink
+from eigenslide.pipelines.slides.slide import Slide, open_slide
+from eigenslide.pipelines.slides.tiles import estimate_file_stain, read_tile_files
 from eigenslide.store.feature_set import FeatureSet
-from eigenslide.store.layout import one_of
-from eigenslide.store.records import SlideRecord
+from eigenslide.store.feature_store import FeatureStore
+from eigenslide.store.layout import SlideRecord, one_of
+from eigenslide.store.similar import Match, ensure_index, similar_tiles, stored_vector
+from eigenslide.store.upkeep.settings import SearchSettings
 
 _BLOCK_PX = 2048
 _MOST_HALVINGS = 3
@@ -83,3 +89,47 @@ def _opened(record: SlideRecord) -> Iterator[Slide]:
 def _spans(length: int, halvings: int) -> list[tuple[int, int]]:
     whole = length >> halvings << halvings
     return [(start, min(_BLOCK_PX, whole - start)) for start in range(0, whole, _BLOCK_PX)]
+
+
+class Matches(Frozen):
+    matches: list[Match]
+
+
+@verb(SearchSettings)
+def store_search(settings: SearchSettings) -> Matches:
+    """The tiles most like a stored tile or an image, across the cohort."""
+    features = FeatureStore.of(settings).open(settings.features)
+    if features.recipe.holds == "pixels":
+        raise InputError(f"{features.name!r} holds pixels; search a set that an encoder made")
+    match settings.image, settings.slide, settings.x, settings.y:
+        case str(image), None, None, None:
+            vector = _encoded(image, features, settings.weights)
+        case None, str(slide_id), int(x), int(y):
+            vector = stored_vector(features, slide_id, x, y)
+        case _:
+            raise InputError("say where to start: --image FILE, or --slide ID with --x and --y")
+    ensure_index(features)
+    matches = similar_tiles(
+        features,
+        vector,
+        top=settings.top,
+        only_patients=settings.only_patient,
+        only_slides=settings.only_slide,
+        not_patients=settings.not_patient,
+    )
+    return Matches(matches=matches)
+
+
+def _encoded(image: str, features: FeatureSet, weights: str | None) -> NDArray[np.floating]:
+    tiling, encoding = features.recipe.tiling, features.recipe.encoding
+    if tiling is None or encoding is None:
+        raise InputError(f"{features.name!r} was imported, so it has no encoder; use --slide")
+    files, size = [absolute(image)], encoding.input_px
+    batches = read_tile_files(files, estimate_file_stain(files, tiling), sizes=[size])
+    pixels = next((batch.pixels[size] for batch in batches if len(batch.index)), None)
+    if pixels is None:
+        raise InputError(f"can't read {image!r} as a tile; give a JPEG, PNG or TIFF image")
+    spec = encoder_for(encoding, weights=weights or kept_in(features.store_uri, features.recipe))
+    return np.asarray(
+        load_encoder(spec, device="cpu", precision="fp32", threads=1).encode(pixels)[0]
+    )

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
+from eigenslide.core.settings import Location, Mpp, OneOrMore, WorkspaceSettings, settings
 from eigenslide.store.recipe import Stain
-from eigenslide.store.settings import Location, Mpp, OneOrMore, WorkspaceSettings, settings
 
 
 @settings

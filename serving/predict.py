@@ -6,29 +6,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from eigenslide.core.errors import InputError, some_of
+from eigenslide.core.identifiers import patient_id_of, short_hash
+from eigenslide.core.locations import absolute, remove_folder
+from eigenslide.core.progress import track
+from eigenslide.core.settings import Frozen, Workspace, verb
+from eigenslide.core.slide_table import SlideTable
+from eigenslide.core.tables import write_csv
 from eigenslide.pipelines.embed import embed_sources, find_slides
 from eigenslide.pipelines.embedding.work import Target
-from eigenslide.pipelines.sources.records import Rejected, SlideSource
+from eigenslide.pipelines.sources.listing import Rejected, SlideSource
 from eigenslide.serving.settings import PredictSettings
 from eigenslide.serving.stored import NO_PATIENT, PatientRule, StoredPatient, patients_in
-from eigenslide.store.errors import InputError, some_of
 from eigenslide.store.feature_set import FeatureSet
 from eigenslide.store.feature_store import FeatureStore
-from eigenslide.store.identifiers import patient_id_of
-from eigenslide.store.layout import SIDE_FOLDER, short_hash
-from eigenslide.store.locations import absolute, remove_folder
-from eigenslide.store.progress import track
-from eigenslide.store.recipe import Frozen
-from eigenslide.store.records import Failure, SlideRecord
-from eigenslide.store.settings import verb
-from eigenslide.store.slide_table import SlideTable
-from eigenslide.store.tables import write_csv
-from eigenslide.store.workspace import Workspace
-from eigenslide.training.cohorts.clinical import read_clinical
-from eigenslide.training.model import TrainedModel
-from eigenslide.training.model_encoder import encoder_of, slide_recipe
-from eigenslide.training.predictor import Answer, Predictor
-from eigenslide.training.registry import load_model
+from eigenslide.store.layout import SIDE_FOLDER, Failure, SlideRecord
+from eigenslide.training.cohorts.patients import read_clinical
+from eigenslide.training.model.predictor import Answer, Predictor, encoder_of, slide_recipe
+from eigenslide.training.model.trained import TrainedModel
+from eigenslide.training.registry.models import load_model
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from typing import Any
 from ray import serve
 from ray.serve import Application
 
+from eigenslide.core.settings import validated
 from eigenslide.serving.settings import AppSettings
-from eigenslide.store.settings import validated
 
 _MOST_REQUESTS = 64
 

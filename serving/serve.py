@@ -6,12 +6,11 @@ from contextlib import suppress
 
 import uvicorn
 
+from eigenslide.core.errors import InputError
+from eigenslide.core.settings import Frozen, values_of, verb
 from eigenslide.serving.http.app import create_app
 from eigenslide.serving.http.gate import configured_token, is_loopback
 from eigenslide.serving.settings import AppSettings, ServeSettings
-from eigenslide.store.errors import InputError
-from eigenslide.store.recipe import Frozen
-from eigenslide.store.settings import values_of, verb
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from eigenslide.core.settings import Location, OneOrMore, settings
 from eigenslide.pipelines.settings import SlideSettings
-from eigenslide.store.settings import Location, OneOrMore, settings
 from eigenslide.training.cohorts.settings import PatientSettings
 
 TileCount = Annotated[int, Field(ge=0, le=100)]

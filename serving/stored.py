@@ -5,20 +5,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from eigenslide.store.errors import NotFoundError
+from eigenslide.core.arrays import Array
+from eigenslide.core.errors import NotFoundError
+from eigenslide.core.identifiers import loose_id, patient_id_of, tcga_barcode
+from eigenslide.core.slide_table import SlideTable
 from eigenslide.store.feature_set import FeatureSet
-from eigenslide.store.grouping import regrouped
-from eigenslide.store.identifiers import loose_id, patient_id_of, tcga_barcode
-from eigenslide.store.records import Bag, SlideRecord
-from eigenslide.store.slide_table import SlideTable
-from eigenslide.training.aggregators.bags import Array
+from eigenslide.store.layout import Bag, SlideRecord
+from eigenslide.store.sidecars import regrouped
 from eigenslide.training.aggregators.summaries import Components, Summary
 from eigenslide.training.cohorts.settings import PatientSettings, SlideType
 from eigenslide.training.cohorts.slide_types import best_type, of_other_types
-from eigenslide.training.model import TrainedModel
-from eigenslide.training.predictor import NO_TISSUE, Answer, Predictor
-from eigenslide.training.search.summaries import Source, Summaries
-from eigenslide.training.tile_scores import ScoredSlide, by_slide
+from eigenslide.training.data.bags import Source, Summaries
+from eigenslide.training.model.predictor import NO_TISSUE, Answer, Predictor, ScoredSlide, by_slide
+from eigenslide.training.model.trained import TrainedModel
 
 NO_PATIENT = (
     "nothing says whose slide this is, and the model scores a patient's slides together; pass "

@@ -1,4 +1,4 @@
-"""Feature sets, their recipes and bags, and the ground that every other folder stands on."""
+"""Feature sets, their recipes and their bags."""
 
 import lazy_loader
 

@@ -1,9 +1,9 @@
-from .datasets import TorchBags as TorchBags
-from .datasets import bag_table as bag_table
-from .datasets import ray_bags as ray_bags
+from .adapters import TorchBags as TorchBags
+from .adapters import bag_table as bag_table
+from .adapters import ray_bags as ray_bags
 from .feature_set import FeatureSet as FeatureSet
 from .feature_store import FeatureStore as FeatureStore
+from .layout import Bag as Bag
+from .layout import SlideRecord as SlideRecord
 from .recipe import Recipe as Recipe
-from .records import Bag as Bag
-from .records import SlideRecord as SlideRecord
 from .similar import similar_tiles as similar_tiles

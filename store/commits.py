@@ -13,11 +13,11 @@ import pyarrow as pa
 from lance.commit import CommitConflictError
 from lance.fragment import FragmentMetadata
 
-from eigenslide.store.errors import InputError, JobError
-from eigenslide.store.inventory import Inventory
+from eigenslide.core.errors import InputError, JobError
+from eigenslide.core.locations import remove_folder
 from eigenslide.store.lance_tables import create_table
 from eigenslide.store.layout import SIDE_FOLDER, one_of
-from eigenslide.store.locations import remove_folder
+from eigenslide.store.sidecars import Inventory
 
 ATTEMPTS = 50
 

@@ -14,17 +14,14 @@ from lance.commit import CommitConflictError
 from lance.fragment import FragmentMetadata, write_fragments
 from numpy.typing import NDArray
 
+from eigenslide.core.errors import InputError, some_of
+from eigenslide.core.identifiers import short_hash
+from eigenslide.core.locations import storage_options
 from eigenslide.store import layout
 from eigenslide.store.commits import replace_slides
-from eigenslide.store.derived import Derived
-from eigenslide.store.errors import InputError, some_of
-from eigenslide.store.grouping import Grouping
-from eigenslide.store.inventory import Inventory
 from eigenslide.store.lance_tables import open_table
-from eigenslide.store.layout import Tiles, one_of
-from eigenslide.store.locations import storage_options
-from eigenslide.store.outcomes import Outcomes
-from eigenslide.store.records import Bag, SlideRecord
+from eigenslide.store.layout import Bag, SlideRecord, Tiles, one_of
+from eigenslide.store.sidecars import Derived, Grouping, Inventory, Outcomes
 
 PIN_PREFIX = "pinned-"
 
@@ -135,7 +132,7 @@ class FeatureSet:
 
         A job that is killed leaves the tag, and removes it when it is run again.
         """
-        tag = f"{self.pin_name}-{layout.short_hash(job)[:8]}"
+        tag = f"{self.pin_name}-{short_hash(job)[:8]}"
         self._create_tag(tag)
         try:
             yield

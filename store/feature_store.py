@@ -7,15 +7,14 @@ from uuid import uuid4
 
 from pyarrow.fs import FileSelector
 
+from eigenslide.core.errors import InputError, NotFoundError, some_of
+from eigenslide.core.locations import absolute, filesystem, read_file, write_file
+from eigenslide.core.settings import Workspace, WorkspaceSettings
 from eigenslide.store.commits import require_atomic_commits
-from eigenslide.store.errors import InputError, NotFoundError, some_of
 from eigenslide.store.feature_set import FeatureSet
 from eigenslide.store.lance_tables import create_table, open_table
 from eigenslide.store.layout import SIDE_FOLDER, schema_of
-from eigenslide.store.locations import absolute, filesystem, read_file, write_file
 from eigenslide.store.recipe import Recipe
-from eigenslide.store.settings import WorkspaceSettings
-from eigenslide.store.workspace import Workspace
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
 

@@ -5,8 +5,8 @@ from typing import Final
 import lance
 import pyarrow as pa
 
-from eigenslide.store.locations import storage_options
-from eigenslide.store.outages import outage
+from eigenslide.core.errors import outage
+from eigenslide.core.locations import storage_options
 
 # Pinned, so that a newer Lance writes what every reader of the store can still open.
 LANCE_FILE_VERSION: Final = "2.1"

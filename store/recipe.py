@@ -8,15 +8,11 @@ them to the same vectors.
 import hashlib
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, model_validator
+from pydantic import PositiveInt, model_validator
+
+from eigenslide.core.settings import Frozen
 
 Stain = Literal["none", "macenko", "reinhard"]
-
-
-class Frozen(BaseModel):
-    """A validated value that never changes."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
 
 class Tiling(Frozen):

@@ -9,10 +9,10 @@ import numpy as np
 from lance.commit import CommitConflictError
 from numpy.typing import NDArray
 
-from eigenslide.store.errors import InputError
+from eigenslide.core.errors import InputError
+from eigenslide.core.settings import Frozen
 from eigenslide.store.feature_set import FeatureSet
 from eigenslide.store.layout import one_of
-from eigenslide.store.recipe import Frozen
 
 INDEX = "vector"
 # Below this many values, comparing with every tile is quick, and exact.

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from eigenslide.store.locations import is_remote
+from eigenslide.core.locations import is_remote
 
 UNFINISHED = "unfinished"
 """The stamp of a slide that failed because a folder held only a trace of it."""

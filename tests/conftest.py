@@ -29,7 +29,7 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(scope="module")
 def ray_session(private_cache):
     """One embedded Ray for a module's tests that call verbs in this process."""
-    from eigenslide.pipelines.cluster import connected
+    from eigenslide.pipelines.runtime.cluster import connected
 
     with connected():
         yield

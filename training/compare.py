@@ -2,16 +2,18 @@
 
 import numpy as np
 
-from eigenslide.store.errors import InputError, some_of
-from eigenslide.store.recipe import Frozen
-from eigenslide.store.settings import verb
-from eigenslide.store.workspace import Workspace
-from eigenslide.training.aggregators.bags import Array
-from eigenslide.training.evaluation.comparison import delong, mcnemar, paired_t_test
-from eigenslide.training.evaluation.ranking import auroc
+from eigenslide.core.arrays import Array
+from eigenslide.core.errors import InputError, some_of
+from eigenslide.core.settings import Frozen, Workspace, verb
+from eigenslide.training.evaluation.score_files import (
+    Evidence,
+    ScoreSheet,
+    evidence_of,
+    require_comparable,
+)
 from eigenslide.training.evaluation.scores import defined
-from eigenslide.training.known_scores import Evidence, ScoreSheet, evidence_of, require_comparable
 from eigenslide.training.settings import CompareSettings
+from eigenslide.training.tasks.metrics import auroc, delong, mcnemar, paired_t_test
 
 
 class Difference(Frozen):

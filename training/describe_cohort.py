@@ -3,13 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from eigenslide.store.recipe import Frozen
-from eigenslide.store.settings import verb
-from eigenslide.store.workspace import Workspace
-from eigenslide.training.cohorts.cohort import NO_FOLD
-from eigenslide.training.cohorts.join import join, with_one_spelling
-from eigenslide.training.cohorts.read import read_cohort
+from eigenslide.core.settings import Frozen, Workspace, verb
 from eigenslide.training.cohorts.settings import CohortSettings
+from eigenslide.training.data.cohort import NO_FOLD, read_cohort
+from eigenslide.training.data.join import join, with_one_spelling
 
 
 class StoreMatch(Frozen):

@@ -4,21 +4,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from eigenslide.store.errors import InputError, some_of
+from eigenslide.core.errors import InputError, some_of
+from eigenslide.core.settings import Workspace, verb
+from eigenslide.core.tables import read_table, write_csv
 from eigenslide.store.feature_store import FeatureStore
-from eigenslide.store.settings import verb
-from eigenslide.store.tables import read_table, write_csv
-from eigenslide.store.workspace import Workspace
-from eigenslide.training.cohorts.cohort import Cohort
-from eigenslide.training.cohorts.read import read_cohort
 from eigenslide.training.cohorts.spellings import value_key
-from eigenslide.training.held_out import HeldOut, score_held_out
-from eigenslide.training.model import TrainedModel
-from eigenslide.training.registry import load_model
-from eigenslide.training.results import Evaluation
-from eigenslide.training.sample import Notes, Sample
+from eigenslide.training.data.cohort import Cohort, read_cohort
+from eigenslide.training.data.dataset import Notes, Sample, checked_sample
+from eigenslide.training.model.held_out import HeldOut, score_held_out
+from eigenslide.training.model.trained import TrainedModel
+from eigenslide.training.registry.models import load_model
 from eigenslide.training.settings import EvaluateSettings
-from eigenslide.training.slides_as_patients import checked_sample
+from eigenslide.training.tuning.results import Evaluation
 
 
 @verb(EvaluateSettings)

@@ -14,10 +14,10 @@ from mlflow.pyfunc import save_model
 from mlflow.pyfunc.model import PythonModel, PythonModelContext
 from mlflow.types.schema import AnyType, Array, ColSpec, DataType, Schema
 
-from eigenslide.store.errors import InputError
-from eigenslide.store.identifiers import patient_id_of
-from eigenslide.training.model import SPEC_FILE, WEIGHTS_FILE, TrainedModel
-from eigenslide.training.predictor import Predictor, loose_bag
+from eigenslide.core.errors import InputError
+from eigenslide.core.identifiers import patient_id_of
+from eigenslide.training.model.predictor import Predictor, loose_bag
+from eigenslide.training.model.trained import SPEC_FILE, WEIGHTS_FILE, TrainedModel
 
 _ENTRY = f"""\
 from mlflow.models import set_model

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from eigenslide.store.settings import Location, OneOrMore, WorkspaceSettings, settings
+from eigenslide.core.settings import Location, OneOrMore, WorkspaceSettings, settings
 from eigenslide.training.cohorts.settings import LabelSettings
 
 Share = Annotated[float, Field(gt=0, le=1)]

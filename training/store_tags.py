@@ -2,14 +2,12 @@
 
 import re
 
-from eigenslide.store.errors import InputError, some_of
+from eigenslide.core.errors import InputError, some_of
+from eigenslide.core.settings import Frozen, Workspace, verb
 from eigenslide.store.feature_set import PIN_PREFIX, FeatureSet
 from eigenslide.store.feature_store import FeatureStore
-from eigenslide.store.recipe import Frozen
-from eigenslide.store.settings import verb
 from eigenslide.store.upkeep.settings import TagSettings
-from eigenslide.store.workspace import Workspace
-from eigenslide.training.dependants import models_of
+from eigenslide.training.registry.models import models_of
 
 
 class Tag(Frozen):

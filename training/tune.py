@@ -1,15 +1,14 @@
 """From a feature set and a clinical table to a registered model, and a number that holds."""
 
-from eigenslide.store.locations import write_file
-from eigenslide.store.settings import verb
-from eigenslide.store.workspace import Workspace
-from eigenslide.training import tracking
-from eigenslide.training.conclusion import conclude
-from eigenslide.training.problem import pose
-from eigenslide.training.results import TuneReport
-from eigenslide.training.search.ledger import Ledger, ledger_folder
-from eigenslide.training.search.run import run_search
+from eigenslide.core.locations import write_file
+from eigenslide.core.settings import Workspace, verb
+from eigenslide.training.registry import tracking
 from eigenslide.training.settings import TuneSettings
+from eigenslide.training.tuning.executors import run_search
+from eigenslide.training.tuning.fits import Ledger, ledger_folder
+from eigenslide.training.tuning.results import TuneReport
+from eigenslide.training.tuning.select import conclude
+from eigenslide.training.tuning.spec import pose
 
 
 @verb(TuneSettings)

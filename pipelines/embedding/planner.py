@@ -1,28 +1,49 @@
-"""From sources to units of even size: large slides are cut, and small ones packed together."""
+"""Which slides to embed, on how many actors, in batches of even size."""
 
 import math
 import time
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Literal
 
 import numpy as np
 
-from eigenslide.pipelines.embedding.attempts import CRASHED, Attempts
-from eigenslide.pipelines.embedding.blame import blame
-from eigenslide.pipelines.embedding.tile_runs import FileRun, SlideRun
-from eigenslide.pipelines.embedding.work import Piece, Unit, failed
-from eigenslide.pipelines.slides import estimate_file_stain, open_slide, plan_tiles
-from eigenslide.pipelines.sources import SlideSource, content_digest
-from eigenslide.store.locations import write_file
-from eigenslide.store.masks import mask_uri
+from eigenslide.core.errors import InputError
+from eigenslide.core.locations import write_file
+from eigenslide.pipelines.embedding.work import (
+    CRASHED,
+    Attempts,
+    FileRun,
+    Piece,
+    SlideRun,
+    Unit,
+    blame,
+    failed,
+)
+from eigenslide.pipelines.runtime.cluster import Node
+from eigenslide.pipelines.settings import SlideSettings
+from eigenslide.pipelines.slides.slide import open_slide
+from eigenslide.pipelines.slides.tiles import estimate_file_stain, plan_tiles
+from eigenslide.pipelines.sources import SlideSource, Sources, content_digest
+from eigenslide.store.ingest import needed
+from eigenslide.store.layout import SlideRecord
 from eigenslide.store.recipe import Tiling
-from eigenslide.store.records import SlideRecord
+from eigenslide.store.sidecars import mask_uri
 
 Todo = tuple[SlideSource, SlideRecord]
 
 # Each unit becomes a fragment, and every commit lists all fragments.
 UNITS_PER_JOB = 20_000
+
+# An actor's streams share one copy of the weights, but also one interpreter.
+MOST_CPUS_PER_CPU_ACTOR = 8
+MOST_CPUS_PER_GPU_ACTOR = 16
+
+UNIT_TILES_PER_CPU = 128
+UNIT_TILES_PER_GPU = 4096
+MOST_UNIT_BYTES = 2**28
 
 
 @dataclass(frozen=True)
@@ -107,3 +128,86 @@ def pack(slides: Iterable[Piece], unit_tiles: int) -> list[Unit]:
             units.append(small)
             small = Unit()
     return [*units, small] if small.pieces else units
+
+
+@dataclass(frozen=True)
+class Selection:
+    todo: list[Todo]
+    moved: dict[str, str]
+    """Finished slides whose source now names another patient, with that patient."""
+
+
+def select(found: Sources, stored: Sequence[SlideRecord], *, may_move: bool = False) -> Selection:
+    sources = found.slides
+    known = {record.slide_id: record for record in stored}
+    with ThreadPoolExecutor() as pool:
+        touched = [s for s in sources if _was_touched(s, known.get(s.slide_id))]
+        digests = dict(
+            zip((s.slide_id for s in touched), pool.map(content_digest, touched), strict=True)
+        )
+    by_id = {source.slide_id: source for source in sources}
+
+    def outdated(old: SlideRecord, new: SlideRecord) -> bool:
+        return (old.stamp != new.stamp and old.digest != digests.get(old.slide_id)) or (
+            old.mpp_filled_in and by_id[old.slide_id].fallback_mpp not in (None, old.mpp)
+        )
+
+    offered = (
+        SlideRecord(slide_id=s.slide_id, patient_id=s.patient_id, source=s.uri, stamp=s.stamp)
+        for s in sources
+    )
+    need = needed(
+        offered, known, outdated=outdated, patients_stated=found.patients_stated, may_move=may_move
+    )
+    return Selection([(by_id[record.slide_id], record) for record in need.todo], need.moved)
+
+
+def _was_touched(source: SlideSource, old: SlideRecord | None) -> bool:
+    """Whether a finished slide may merely have been copied, so that its content is worth a look.
+
+    A digest samples a large file, and could miss the repair of a slide that had damaged tiles.
+    """
+    return bool(old and old.state != "failed" and old.stamp != source.stamp and not old.tiles_lost)
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: Literal["cpu", "cuda"]
+    cpus: int
+    gpus: float
+    fitting: int
+    """Actors that the cluster has room for now."""
+    most: int
+
+    @property
+    def unit_tiles(self) -> int:
+        """Some seconds of work: short enough to share out, long enough to hide a call's cost."""
+        return UNIT_TILES_PER_GPU if self.gpus else UNIT_TILES_PER_CPU * self.cpus
+
+
+def most_unit_tiles(width: int) -> int:
+    """An actor holds a unit's vectors until it has them all."""
+    return max(1, MOST_UNIT_BYTES // (4 * width))
+
+
+def place(nodes: Sequence[Node], settings: SlideSettings) -> Placement:
+    with_cpus = [node for node in nodes if node.cpus >= 1]
+    with_gpus = [node for node in with_cpus if node.gpus]
+    if not with_cpus:
+        raise InputError("no node of the Ray cluster has a CPU to give; add a worker node")
+    if settings.device == "cuda" and not with_gpus:
+        raise InputError("--device cuda was asked for, but Ray sees no GPU; use --device cpu")
+    if settings.device == "cpu" or not with_gpus:
+        smallest = int(min(node.cpus for node in with_cpus))
+        cpus = smallest // math.ceil(smallest / MOST_CPUS_PER_CPU_ACTOR)
+        fitting = sum(int(node.cpus // cpus) for node in with_cpus)
+        return Placement("cpu", cpus, 0, *_pool(fitting, settings.actors))
+    per_gpu = math.floor(1 / settings.gpus_per_actor + 1e-9)
+    slots = {node: min(int(node.gpus) * per_gpu, int(node.cpus)) for node in with_gpus}
+    cpus = min(MOST_CPUS_PER_GPU_ACTOR, *(int(node.cpus) // n for node, n in slots.items()))
+    pool = _pool(sum(slots.values()), settings.actors)
+    return Placement("cuda", cpus, settings.gpus_per_actor, *pool)
+
+
+def _pool(fitting: int, asked: int | None) -> tuple[int, int]:
+    return min(fitting, asked or fitting), asked or fitting

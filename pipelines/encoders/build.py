@@ -1,8 +1,9 @@
-"""From an encoding to its network in plain fp32 torch, with every weight accounted for."""
+"""From an encoding to its network in plain fp32 torch: uint8 tiles in, vectors out."""
 
 import inspect
 import json
 import pickle
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,102 @@ from safetensors.torch import load_file
 from timm.layers.mlp import SwiGLUPacked
 from torch import Tensor, nn
 
-from eigenslide.pipelines.encoders.finetuned import parted
-from eigenslide.pipelines.encoders.network import TileNetwork
-from eigenslide.pipelines.encoders.side_by_side import SideBySide
+from eigenslide.core.errors import InputError, some_of
+from eigenslide.pipelines.encoders.finetuned import first_kept_class, heads_of, parted
 from eigenslide.pipelines.encoders.weights import weights_of
-from eigenslide.store.errors import InputError, some_of
-from eigenslide.store.recipe import Encoding
+from eigenslide.store.recipe import Encoding, Folds
 
 # What torch and the model libraries raise when arguments, weights and input don't fit together.
 _MISFITS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 _TRAINING_ONLY = ("mask_token", "AuxLogits")
+
+
+class TileNetwork(nn.Module):
+    """Crop, normalise, run a backbone with timm's methods, and pool.
+
+    Takes uint8 (n, side, side, 3) and gives (n, width).
+    """
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(
+        self,
+        backbone: nn.Module,
+        *,
+        mean: Sequence[float],
+        std: Sequence[float],
+        pooling: str,
+        stage: int | None = None,
+        crop_px: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.backbone: Any = backbone
+        self.pooling, self.stage, self.crop_px = pooling, stage, crop_px
+        self.register_buffer("scale", 1 / (255 * torch.tensor(std)))
+        self.register_buffer("shift", -torch.tensor(mean) / torch.tensor(std))
+        self.eval().requires_grad_(False)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        if self.crop_px:
+            start = (pixels.shape[1] - self.crop_px) // 2
+            pixels = pixels[:, start : start + self.crop_px, start : start + self.crop_px]
+        # The permutation moves no data: it leaves the images in channels-last order.
+        images = (pixels.float() * self.scale + self.shift).permute(0, 3, 1, 2)
+        if self.stage is not None:
+            (feature_map,) = self.backbone.forward_intermediates(
+                images, indices=[self.stage], stop_early=True, intermediates_only=True
+            )
+            return self._pool(feature_map)
+        if self.pooling != "model":
+            return self._pool(self.backbone.forward_features(images))
+        vectors: Tensor = self.backbone(images)
+        if vectors.ndim != 2:
+            raise ValueError("it has no pooling of its own")
+        return vectors
+
+    def _pool(self, features: Tensor) -> Tensor:
+        """Pool tokens (n, tokens, channels), or a feature map in either channel order."""
+        if not isinstance(features, Tensor):
+            raise ValueError("it ends in several branches, which only its own pooling joins")
+        if features.ndim == 3:
+            prefix = getattr(self.backbone, "num_prefix_tokens", 0)
+            has_class_token = prefix > 0 and getattr(self.backbone, "has_class_token", True)
+            patches, grid = features[:, prefix:], [1]
+        elif getattr(self.backbone, "output_fmt", None) == "NHWC":
+            has_class_token, patches, grid = False, features, [1, 2]
+        else:
+            has_class_token, patches, grid = False, features, [2, 3]
+
+        if self.pooling == "none":
+            return (patches.permute(0, 2, 3, 1) if grid == [2, 3] else patches).flatten(1)
+        if self.pooling in ("mean", "model"):
+            return patches.mean(grid)
+        if not has_class_token:
+            raise ValueError("it has no class token")
+        if self.pooling == "class":
+            return features[:, 0]
+        return torch.cat([features[:, 0], patches.mean(grid)], dim=1)
+
+
+class SideBySide(nn.Module):
+    """Takes uint8 (n, side, side, 3). A probe's folds share one network."""
+
+    def __init__(self, members: Sequence[TileNetwork], folds: Folds) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(members)
+        self.heads = nn.Buffer(torch.from_numpy(heads_of(folds))) if folds.heads else None
+        self.eval()
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        vectors = torch.stack([member(pixels) for member in self.members], dim=1)
+        if self.heads is None:
+            return vectors.flatten(1)
+        _, n_classes, columns = map(int, self.heads.shape)
+        pooled = vectors.float().unflatten(2, (-1, columns - 1)).mean(dim=2, keepdim=True)
+        # A matrix product would be cast to half precision.
+        logits: Tensor = (pooled * self.heads[..., :-1]).sum(dim=3) + self.heads[..., -1]
+        return logits.softmax(dim=2)[..., first_kept_class(n_classes) :].flatten(1)
 
 
 def build_network(encoding: Encoding) -> TileNetwork | SideBySide:

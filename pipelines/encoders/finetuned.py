@@ -1,16 +1,22 @@
-"""The file of a fine-tuned encoder: the weights of every fold, and who they were trained on.
+"""A fine-tuned encoder: each fold's weights and head, who they learned from, and where they lie.
 
 That memory lies in the weights file itself, so no way of naming the weights leaves it behind.
 """
 
+import base64
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
+from scipy.special import softmax
 
-from eigenslide.store.errors import InputError
-from eigenslide.store.recipe import Encoding
+from eigenslide.core.errors import InputError
+from eigenslide.pipelines.encoders.weights import info
+from eigenslide.store.layout import SIDE_FOLDER
+from eigenslide.store.recipe import Encoding, Folds, Recipe
 
 T = TypeVar("T")
 
@@ -58,3 +64,57 @@ def stored_encoding(weights: Path, *, pooling: str | None) -> Encoding | None:
         return encoding
     headless = encoding.folds.model_copy(update={"heads": ""})
     return encoding.model_copy(update={"folds": headless, "pooling": pooling or encoding.pooling})
+
+
+def packed(heads: NDArray[np.floating]) -> str:
+    """(folds, classes, channels + 1), with the intercepts last, as text for `Folds.heads`."""
+    return base64.b64encode(heads.astype("<f4").tobytes()).decode()
+
+
+def heads_of(folds: Folds) -> NDArray[np.float32]:
+    values = np.frombuffer(base64.b64decode(folds.heads), "<f4")
+    return values.reshape(folds.count, len(folds.classes), -1).copy()
+
+
+def first_kept_class(n_classes: int) -> int:
+    """Of two classes, only the positive one's probability is stored."""
+    return int(n_classes == 2)
+
+
+def tile_probabilities(
+    vectors: NDArray[np.floating], heads: NDArray[np.float32], *, blocks: int
+) -> NDArray[np.float32]:
+    """The folds' probabilities side by side, from one block of each vector for all or for each.
+
+    A block that is longer than the head is a feature map, and is averaged over its positions.
+    """
+    n_classes, channels = heads.shape[1], heads.shape[2] - 1
+    pooled = vectors.reshape(len(vectors), blocks, -1, channels).mean(axis=2, dtype=np.float32)
+    logits = heads[..., :-1] @ pooled.transpose(1, 2, 0) + heads[..., -1:]
+    kept = softmax(logits.transpose(2, 0, 1), axis=2)[..., first_kept_class(n_classes) :]
+    return np.asarray(kept.reshape(len(vectors), -1), np.float32)
+
+
+def encoder_folder(store_uri: str, key: str) -> str:
+    return f"{store_uri}/{SIDE_FOLDER}/encoders/{key}"
+
+
+def checkpoint_folder(store_uri: str, key: str) -> str:
+    return f"{store_uri}/{SIDE_FOLDER}/checkpoints/{key}"
+
+
+def probabilities_name(features: str) -> str:
+    return f"{features}-probabilities"
+
+
+def key_of(recipe: Recipe) -> str | None:
+    """The run that fine-tuned a recipe's encoder, if one did."""
+    encoding = recipe.encoding
+    return PurePosixPath(encoding.source).parent.name if encoding and encoding.folds else None
+
+
+def kept_in(store_uri: str, recipe: Recipe) -> str | None:
+    """This store's copy of a recipe's fine-tuned weights, which follows it when it is moved."""
+    key = key_of(recipe)
+    uri = f"{encoder_folder(store_uri, key)}/{FILE_NAME}" if key else None
+    return uri if uri and info(uri).is_file else None

@@ -1,16 +1,24 @@
 """Choosing the fastest way to run an encoder that still gives plain fp32's vectors."""
 
+import json
 import logging
+import os
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from eigenslide.pipelines.encoders.cache import build_key, made_once
-from eigenslide.pipelines.encoders.fidelity import Pixels, Probes, Vectors, probe_tiles
-from eigenslide.pipelines.encoders.pixels import PIXELS, PixelEncoder
+from eigenslide.core.errors import InputError, JobError
+from eigenslide.pipelines.encoders.fidelity import (
+    PIXELS,
+    PixelEncoder,
+    Pixels,
+    Probes,
+    Vectors,
+    probe_tiles,
+)
 from eigenslide.pipelines.encoders.resolve import EncoderSpec
-from eigenslide.store.errors import InputError, JobError
+from eigenslide.pipelines.encoders.weights import build_key, made_once
 from eigenslide.store.recipe import Encoding
 
 log = logging.getLogger(__name__)
@@ -20,6 +28,9 @@ _GPU_BATCH_SIZE = 128
 # One batch going up, one being computed, and one coming down or being refilled.
 _GPU_LANES = 3
 _COMPILE_AFTER_S = 300
+
+_ARCHITECTURE = "resnet10t"
+_OPTIONS: dict[str, Any] = {"stem_width": 8, "channels": [16, 16, 32, 64]}
 
 
 class Encoder(Protocol):
@@ -79,7 +90,7 @@ def _with_torch(spec: EncoderSpec, device: str, precision: str, threads: int) ->
     import torch
 
     from eigenslide.pipelines.encoders.build import build_network
-    from eigenslide.pipelines.encoders.class_token import skip_unused_tokens_within
+    from eigenslide.pipelines.encoders.openvino_convert import skip_unused_tokens_within
     from eigenslide.pipelines.encoders.torch_runner import TorchRunner
 
     encoding, on_gpu = spec.encoding, device == "cuda"
@@ -159,3 +170,34 @@ def _converted(encoding: Encoding, precision: str) -> Path:
     if (folder / "failure").exists():
         raise RuntimeError((folder / "failure").read_text(encoding="utf-8"))
     return folder / "model.xml"
+
+
+def write_random_encoder(folder: str | os.PathLike[str], *, seed: int = 0) -> Path:
+    """Save a tiny CNN with seeded weights as a local encoder, and return its folder.
+
+    It takes 224 px and gives 64 values. Random filters respond to colour and texture, which is
+    enough for a planted signal and of no use for real studies.
+    """
+    import timm
+    import torch
+    from safetensors.torch import save_file
+
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        model = timm.create_model(_ARCHITECTURE, num_classes=0, **_OPTIONS)
+        # timm's start silences every residual branch, which would leave few filters for texture.
+        for name, weight in model.named_parameters():
+            if weight.ndim == 4:
+                torch.nn.init.kaiming_normal_(weight, nonlinearity="relu")
+            elif name.endswith("weight"):
+                torch.nn.init.ones_(weight)
+    path = Path(folder).resolve()
+    path.mkdir(parents=True, exist_ok=True)
+    save_file(model.state_dict(), path / "model.safetensors")
+    config = {
+        "architecture": _ARCHITECTURE,
+        "model_args": _OPTIONS,
+        "pretrained_cfg": {"input_size": [3, 224, 224]},
+    }
+    (path / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
+    return path

@@ -3,21 +3,23 @@
 import json
 from pathlib import Path
 
-from eigenslide.pipelines.encoders.cache import build_key, remembered
+from eigenslide.core.errors import InputError
+from eigenslide.core.locations import absolute, is_remote
+from eigenslide.core.settings import Frozen
+from eigenslide.pipelines.encoders.describe import find_record
+from eigenslide.pipelines.encoders.fidelity import PIXELS, pixel_encoding
 from eigenslide.pipelines.encoders.finetuned import FILE_NAME, PROBABILITIES, stored_encoding
-from eigenslide.pipelines.encoders.pixels import PIXELS, pixel_encoding
-from eigenslide.pipelines.encoders.records import find_record
 from eigenslide.pipelines.encoders.weights import (
     SUFFIXES,
+    build_key,
     fetch,
     fetch_matching,
     locate,
+    remembered,
     stamp,
     weights_of,
 )
-from eigenslide.store.errors import InputError
-from eigenslide.store.locations import absolute, is_remote
-from eigenslide.store.recipe import Encoding, Frozen
+from eigenslide.store.recipe import Encoding
 
 POOLINGS = ("model", "class", "mean", "class+mean", "none")
 

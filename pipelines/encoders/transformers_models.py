@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from eigenslide.pipelines.encoders.records import Blueprint
-from eigenslide.store.errors import InputError
+from eigenslide.core.errors import InputError
+from eigenslide.pipelines.encoders.describe import Blueprint
 
 try:
     import transformers

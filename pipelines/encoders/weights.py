@@ -1,20 +1,134 @@
-"""Weights files: found at a path, on S3 or on the hub, and kept on each node under their hash."""
+"""Weights files: found at a path, on S3 or on the hub, and kept on each node."""
 
 import hashlib
+import json
 import shutil
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib import metadata
 from pathlib import Path
 
 from pyarrow import fs
 
-from eigenslide.pipelines.encoders import hub
-from eigenslide.pipelines.encoders.cache import digest, made_once
-from eigenslide.store.errors import InputError, some_of
-from eigenslide.store.locations import absolute, filesystem, is_remote
+from eigenslide.core.errors import InputError, some_of
+from eigenslide.core.locations import absolute, filesystem, is_remote
+from eigenslide.core.settings import cache_folder
 from eigenslide.store.recipe import Encoding
-from eigenslide.store.workspace import cache_folder
+
+PREFIX = "hf-hub:"
 
 USUAL_NAMES = ("model.safetensors", "pytorch_model.bin")
 SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".ckpt", ".pth.tar")
+
+
+def download(repository: str, file_name: str) -> Path | None:
+    """A file of `OWNER/REPO[@REVISION]` in the hub's cache, or None if it has no such file."""
+    from huggingface_hub import errors, hf_hub_download
+
+    hub_id, _, revision = repository.partition("@")
+    try:
+        return Path(hf_hub_download(hub_id, file_name, revision=revision or None))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except errors.GatedRepoError:
+        raise InputError(
+            f"encoder {hub_id!r} is gated; ask for access at https://huggingface.co/{hub_id}, "
+            "then set HF_TOKEN on every node or run `hf auth login`, or pass --weights FILE"
+        ) from None
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
+        raise InputError(
+            f"{repository!r} is neither a local encoder nor on the Hugging Face hub; "
+            "check the spelling, and set HF_TOKEN if it is private"
+        ) from None
+    except errors.LocalEntryNotFoundError:
+        raise InputError(
+            f"encoder {hub_id!r} is not in this machine's cache, and the hub can't be reached; "
+            f"run `hf download {hub_id} --local-dir FOLDER` where it can, and pass --weights FOLDER"
+        ) from None
+    except Exception as error:  # each of the hub's HTTP clients has errors of its own
+        raise InputError(
+            f"can't download encoder {hub_id!r} ({error}); try again, or pass --weights FILE"
+        ) from None
+
+
+def pinned_source(repository: str, file_names: Sequence[str]) -> str:
+    """`hf-hub:OWNER/REPO@COMMIT/FILE` for the first of these files that the repository has."""
+    from huggingface_hub import constants, try_to_load_from_cache
+
+    hub_id, _, revision = repository.partition("@")
+    if constants.HF_HUB_OFFLINE:
+        # Offline, a file that the repository lacks looks like one that was never downloaded.
+        file_names = [
+            name
+            for name in file_names
+            if isinstance(try_to_load_from_cache(hub_id, name, revision=revision or None), str)
+        ] or file_names
+    for name in file_names:
+        if path := download(repository, name):
+            commit = path.parents[name.count("/")].name
+            return f"{PREFIX}{hub_id}@{commit}/{name}"
+    raise InputError(
+        f"{hub_id!r} holds none of {', '.join(file_names)}; pass its weights as --weights FILE"
+    )
+
+
+def download_source(source: str) -> Path:
+    """The file that `pinned_source` named."""
+    hub_id, _, rest = source.removeprefix(PREFIX).partition("@")
+    commit, _, name = rest.partition("/")
+    if path := download(f"{hub_id}@{commit}", name):
+        return path
+    raise InputError(f"{hub_id!r} no longer holds {name}; pass a copy as --weights FILE")
+
+
+def made_once(kind: str, key: str, make: Callable[[Path], object]) -> Path:
+    """The folder that `make` filled for this key.
+
+    Processes that ask at once wait for the first. The folder appears by a rename, so one that a
+    killed process left half full is never read, and the next attempt clears it.
+    """
+    folder = cache_folder(kind) / key
+    if folder.exists():
+        return folder
+    from filelock import FileLock
+
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            partial = Path(f"{folder}.partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            try:
+                make(partial)
+                partial.rename(folder)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+    return folder
+
+
+def remembered(kind: str, key: str, compute: Callable[[], str]) -> str:
+    """The text that `compute` gave for this key."""
+    folder = made_once(kind, key, lambda new: (new / "text").write_text(compute(), "utf-8"))
+    return (folder / "text").read_text("utf-8")
+
+
+def digest(*facts: object) -> str:
+    """A key that changes with any of the facts."""
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def build_key(*facts: object) -> str:
+    """A key that also changes with this package's code and the libraries that build networks."""
+    return digest(_code_and_libraries(), *facts)
+
+
+@cache
+def _code_and_libraries() -> list[str]:
+    files = sorted(p for p in Path(__file__).parent.iterdir() if p.suffix in (".py", ".toml"))
+    return [hashlib.sha256(file.read_bytes()).hexdigest() for file in files] + [
+        f"{name} {installed.version}"
+        for name in ("openvino", "timm", "torch", "transformers")
+        for installed in metadata.distributions(name=name)
+    ]
 
 
 def info(uri: str) -> fs.FileInfo:
@@ -57,8 +171,8 @@ def locate(location: str) -> str:
 
 def fetch(source: str) -> Path:
     """This node's copy of the weights. The file's name is its SHA-256."""
-    if source.startswith(hub.PREFIX):
-        original = hub.download_source(source).resolve()
+    if source.startswith(PREFIX):
+        original = download_source(source).resolve()
         key = digest(stamp(str(original)))
         folder = made_once("weights", key, lambda new: _link(original, new))
     else:
@@ -72,7 +186,7 @@ def weights_of(encoding: Encoding) -> Path:
         if copy.name == encoding.weights_sha256 and not copy.parent.suffix and copy.exists():
             return copy
     source = encoding.source
-    if not source.startswith(hub.PREFIX) and not info(source).is_file:
+    if not source.startswith(PREFIX) and not info(source).is_file:
         raise InputError(
             f"the weights of encoder {encoding.name!r} are not at {source!r} on this machine; "
             "pass --weights with a path that every node has, or an s3:// URI"

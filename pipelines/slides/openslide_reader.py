@@ -9,11 +9,10 @@ import cv2
 import numpy as np
 import openslide
 
-from eigenslide.pipelines.slides.pixel_size import StatedScale, positive_number
-from eigenslide.pipelines.slides.reader import Box, Level, Pixels, over_white
-from eigenslide.pipelines.slides.resampling import halve
-from eigenslide.pipelines.slides.staging import local_copy
-from eigenslide.store.errors import SlideError
+from eigenslide.core.errors import SlideError
+from eigenslide.pipelines.slides.formats import StatedScale, positive_number
+from eigenslide.pipelines.slides.reader import Box, Level, Pixels, halve, over_white
+from eigenslide.pipelines.slides.remote import local_copy
 
 _CACHE_BYTES = 32 << 20
 

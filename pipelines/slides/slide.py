@@ -8,14 +8,11 @@ from typing import Literal, Self
 
 from tifffile import TiffFile
 
-from eigenslide.pipelines.slides.byte_ranges import RangeFile
-from eigenslide.pipelines.slides.formats import IMAGE_SUFFIXES
-from eigenslide.pipelines.slides.image_reader import ImageReader, decode_image
-from eigenslide.pipelines.slides.pixel_size import trusted_mpp
-from eigenslide.pipelines.slides.reader import Reader
-from eigenslide.pipelines.slides.tiff_layout import needs_openslide, read_layout
-from eigenslide.pipelines.slides.tiff_reader import TiffReader
-from eigenslide.store.errors import SlideError
+from eigenslide.core.errors import SlideError
+from eigenslide.pipelines.slides.formats import IMAGE_SUFFIXES, trusted_mpp
+from eigenslide.pipelines.slides.reader import ImageReader, Reader, decode_image
+from eigenslide.pipelines.slides.remote import RangeFile
+from eigenslide.pipelines.slides.tiff import TiffReader, needs_openslide, read_layout
 
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 # These may begin as a TIFF does, but only OpenSlide knows where their tiles belong.

@@ -6,8 +6,7 @@ import cv2
 import numpy as np
 import tifffile
 
-from eigenslide.pipelines.slides.reader import Box, Pixels
-from eigenslide.pipelines.slides.resampling import halve
+from eigenslide.pipelines.slides.reader import Box, Pixels, halve
 
 _WIDTH_UM, _HEIGHT_UM = 1030, 810
 _LESION_UM = (448, 336)

@@ -1,16 +1,23 @@
-"""The tissue rule `stain-1`: telling stained tissue from glass, ink and darkness by colour.
+"""Which tiles hold tissue, by the rule `stain-1` and by annotated regions, and a picture of it.
 
 Thresholds are fixed, not fitted to the slide as Otsu's are, so dark tissue can't push pale tissue
 into the background and a blank slide can't be split in two. It works on pixels of about 8 µm.
 """
 
-from typing import NamedTuple, cast
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple, cast
 
 import cv2
 import numpy as np
+import simplejpeg
 from numpy.typing import NDArray
 
-from eigenslide.pipelines.slides.reader import WHITE, Pixels
+from eigenslide.core.errors import SlideError
+from eigenslide.core.locations import filesystem
+from eigenslide.pipelines.slides.grid import Grid, Overview
+from eigenslide.pipelines.slides.reader import WHITE, Pixels, shrink
+from eigenslide.pipelines.slides.remote import storage_failure
 
 Mask = NDArray[np.bool_]
 
@@ -21,6 +28,16 @@ _STRIP_PX = 1_000_000
 _MARGIN_ROWS = 16
 """More than the filters reach, so that strips join without a seam."""
 _SAMPLE_PX = 250_000
+
+LEAST_REGION_SHARE = 0.5
+
+_MOST_FILE_MB = 200
+_FRACTION_BITS = 4
+_EXPORT_HINT = "export the area annotations from QuPath as GeoJSON"
+
+_MOST_SIDE_PX = 1024
+_MOST_ENLARGEMENT = 3
+_KEPT, _INK, _UNREADABLE = (0, 160, 0), (255, 140, 0), (255, 0, 0)
 
 
 class Masks(NamedTuple):
@@ -115,3 +132,84 @@ def _classify(pixels: Pixels) -> Masks:
 def _morph(mask: Mask, operation: int, side_px: int) -> Mask:
     kernel = np.ones((side_px, side_px), np.uint8)
     return cv2.morphologyEx(mask.view(np.uint8), operation, kernel).view(bool)
+
+
+class Polygon(NamedTuple):
+    rings: list[NDArray[np.float64]]
+    """The outline, then the holes, each (n, 2)."""
+    ignored: bool
+    """It has QuPath's class `Ignore*`, and is cut out of the others."""
+
+
+def read_regions(uri: str) -> list[Polygon]:
+    system, path = filesystem(uri)
+    try:
+        with system.open_input_file(path) as file:
+            if file.size() > _MOST_FILE_MB * 1e6:
+                raise ValueError(f"the file is over {_MOST_FILE_MB} MB")
+            polygons = list(_polygons(json.loads(file.read()), ignored=False))
+    except FileNotFoundError:
+        raise SlideError(f"regions {uri!r} don't exist; {_EXPORT_HINT}") from None
+    except OSError as error:
+        raise storage_failure(uri, error) from error
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise SlideError(f"can't read regions {uri!r} ({error}); {_EXPORT_HINT}") from None
+    if not any(rings and not ignored for rings, ignored in polygons):
+        raise SlideError(f"regions {uri!r} enclose no area; {_EXPORT_HINT}")
+    return polygons
+
+
+def draw_regions(polygons: list[Polygon], grid: Grid, overview: Overview) -> NDArray[np.bool_]:
+    """A mask of the overview's size."""
+    xs, ys = grid.corners_level0()
+    bounds = grid.slide.reader.bounds_level0
+    origin = xs[0] - bounds.x, ys[0] - bounds.y
+    scale = overview.cell_px / grid.step_level0
+    mask = np.zeros(overview.pixels.shape[:2], np.uint8)
+    for rings, ignored in sorted(polygons, key=lambda polygon: polygon.ignored):
+        # OpenCV puts whole coordinates at pixel centres, and GeoJSON at their corners.
+        points = [((ring - origin) * scale - 0.5).clip(-1e6, 1e6) for ring in rings]
+        fixed = [np.rint(ring * 2**_FRACTION_BITS).astype(np.int32) for ring in points]
+        cv2.fillPoly(mask, fixed, 0 if ignored else 1, shift=_FRACTION_BITS)
+    return mask.view(bool)
+
+
+def _polygons(node: Any, *, ignored: bool) -> Iterator[Polygon]:
+    match node:
+        case [*nodes] | {"features": [*nodes]} | {"geometries": [*nodes]}:
+            for child in nodes:
+                yield from _polygons(child, ignored=ignored)
+        case {"geometry": geometry, "properties": {"classification": {"name": "Ignore*"}}}:
+            yield from _polygons(geometry, ignored=True)
+        case {"geometry": geometry}:
+            yield from _polygons(geometry, ignored=False)
+        case {"type": "Polygon"}:
+            yield Polygon([_ring(points) for points in node["coordinates"]], ignored)
+        case {"type": "MultiPolygon"}:
+            for rings in node["coordinates"]:
+                yield Polygon([_ring(points) for points in rings], ignored)
+
+
+def _ring(points: Any) -> NDArray[np.float64]:
+    ring = np.array(points, np.float64)
+    if ring.ndim != 2 or len(ring) < 3 or ring.shape[1] < 2 or not np.isfinite(ring).all():
+        raise ValueError("an outline is not a list of three or more points")
+    return ring[:, :2]
+
+
+def draw_thumbnail(overview: Overview, *, kept: NDArray[np.bool_], ink: NDArray[np.bool_]) -> bytes:
+    """A JPEG with kept tiles outlined in green, ink in orange and unreadable tiles in red."""
+    height, width = overview.pixels.shape[:2]
+    scale = min(_MOST_SIDE_PX / max(width, height), _MOST_ENLARGEMENT)
+    size = max(1, round(width * scale)), max(1, round(height * scale))
+    picture = shrink(overview.pixels, *size)
+
+    def fitted(mask: NDArray[np.bool_]) -> cv2.typing.MatLike:
+        return cv2.resize(mask.view(np.uint8), size, interpolation=cv2.INTER_NEAREST_EXACT)
+
+    faded = WHITE - (WHITE - picture) // 2
+    cv2.copyTo(picture, fitted(kept), faded)
+    for mask, colour in ((ink, _INK), (kept, _KEPT), (overview.unreadable, _UNREADABLE)):
+        outlines, _ = cv2.findContours(fitted(mask), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
+        cv2.drawContours(faded, outlines, -1, colour)
+    return bytes(simplejpeg.encode_jpeg(faded, quality=80))

@@ -2,31 +2,161 @@
 
 import hashlib
 import posixpath
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cache
 
-from eigenslide.pipelines.sources.downloads import problems_of_listed
-from eigenslide.pipelines.sources.entries import find_listed
-from eigenslide.pipelines.sources.listed import with_slide_table
-from eigenslide.pipelines.sources.listing import look_up
-from eigenslide.pipelines.sources.manifest import read_manifest
-from eigenslide.pipelines.sources.names import tile_coords
-from eigenslide.pipelines.sources.naming import Naming
-from eigenslide.pipelines.sources.records import (
+from eigenslide.core.errors import InputError, SlideError, some_of
+from eigenslide.core.identifiers import IdIndex, slide_id_of, tcga_barcode
+from eigenslide.core.locations import absolute, is_remote
+from eigenslide.core.slide_table import Listed, SlideTable, compile_pattern
+from eigenslide.core.tables import TABLE_SUFFIXES
+from eigenslide.pipelines.slides.formats import PICTURE_SUFFIXES
+from eigenslide.pipelines.sources.kinds import (
+    largest_tile_px,
+    problems_of_listed,
+    slides_or_tiles,
+    sort_out,
+    with_companions,
+    with_problems,
+)
+from eigenslide.pipelines.sources.listing import (
     ABSENT,
     Entry,
     File,
+    Found,
     Named,
     Rejected,
     SlideSource,
     Sources,
     Stated,
+    content_digest,
+    each,
+    list_files,
+    look_up,
 )
-from eigenslide.pipelines.sources.regions import find_regions
-from eigenslide.store.errors import InputError, some_of
-from eigenslide.store.identifiers import slide_id_of
-from eigenslide.store.locations import absolute
-from eigenslide.store.slide_facts import compile_pattern
-from eigenslide.store.slide_table import SlideTable
-from eigenslide.store.tables import TABLE_SUFFIXES
+from eigenslide.pipelines.sources.manifest import read_manifest
+from eigenslide.pipelines.sources.naming import Naming, tile_coords
+from eigenslide.store.ingest import Admission
+from eigenslide.store.unfinished import whole_path
+
+
+def find_listed(
+    entries: list[Entry],
+    ignored: dict[str, str],
+    *,
+    tile_px: int,
+    has_mpp: bool,
+) -> list[Found]:
+    """The slides and tiles that the entries name, each with its entry's statements."""
+    entries = list(map(_under_final_name, entries))
+    uris = list(dict.fromkeys(uri for uri, _, _ in entries))
+    files = dict(zip(uris, each(look_up, uris, remote=any(map(is_remote, uris))), strict=True))
+    with_mpp = {uri for uri, stated, _ in entries if has_mpp or stated.mpp}
+
+    found: dict[str, list[Found]] = {}
+    single: dict[int, list[File]] = defaultdict(list)
+    for uri, file in files.items():
+        largest_px = largest_tile_px(tile_px, has_mpp=uri in with_mpp)
+        if file is None:
+            inside = sort_out(list_files(uri, ignored), ignored, largest_px=largest_px)
+            empty = Found(File(uri, 0, 0), problem=f"the folder {uri!r} holds no slides or tiles")
+            found[uri] = inside or [empty]
+        else:
+            single[largest_px].append(file)
+    for largest_px, group in single.items():
+        found |= {one.file.uri: [one] for one in slides_or_tiles(group, largest_px=largest_px)}
+    named = [file for group in single.values() for file in group]
+    found |= with_companions(named)
+    problems = problems_of_listed(named)
+    found |= {file.uri: with_problems(found[file.uri], problems) for file in named}
+    listed = {
+        (one.file, stated): one._replace(stated=stated, problem=one.problem or problem)
+        for uri, stated, problem in entries
+        for one in found[uri]
+    }
+    return list(listed.values())
+
+
+def _under_final_name(entry: Entry) -> Entry:
+    whole = whole_path(entry.uri, PICTURE_SUFFIXES)
+    return entry._replace(uri=whole) if whole and look_up(entry.uri) else entry
+
+
+def with_slide_table(found: list[Found], table: SlideTable, *, has_rule: bool) -> list[Found]:
+    """The table outranks a manifest. `has_rule`: a pattern or folders cover the other slides."""
+    row_of = cache(table.row)
+
+    def listed(one: Found) -> Found:
+        slide_id, patient_id, mpp, _ = one.stated
+        name = slide_id or _slide_name(one)
+        row = row_of(name)
+        if one.is_tile and row != Listed() and not tcga_barcode(name):
+            slide_id = name
+        patient_id, problem = row.patient_id or patient_id, one.problem
+        if table.lists_patients and not (patient_id or has_rule or tcga_barcode(one.file.uri)):
+            problem = problem or f"the slide table gives {name!r} no patient; add a row for it"
+        stated = one.stated._replace(slide_id=slide_id, patient_id=patient_id, mpp=row.mpp or mpp)
+        return one._replace(stated=stated, problem=problem)
+
+    return list(map(listed, found))
+
+
+def _slide_name(one: Found) -> str:
+    """Pre-cut tiles go by the barcode in their names, or else by their folder."""
+    if not one.is_tile:
+        return one.name or one.file.name
+    barcode = tcga_barcode(one.file.name)
+    return (barcode.slide or barcode.patient) if barcode else one.file.folder.rpartition("/")[2]
+
+
+def find_regions(slides: Sequence[Named], regions: str | None) -> dict[str, File | str]:
+    """For each slide id, its regions file or why it has none. Empty when no regions are given.
+
+    Regions are part of the recipe, so once one slide has them every slide needs them.
+    """
+    stated = {s.slide_id: uri for s in slides if (uri := s.found[0].stated.regions_uri)}
+    if regions is None and not stated:
+        return {}
+    files = each(look_up, stated.values(), remote=any(map(is_remote, stated.values())))
+    found: dict[str, File | str] = {
+        slide_id: file if file and file.size_bytes > 0 else f"there is no regions file at {uri!r}"
+        for (slide_id, uri), file in zip(stated.items(), files, strict=True)
+    }
+    rest = [slide for slide in slides if slide.slide_id not in found]
+    if regions is None:
+        found |= {s.slide_id: "its row in the manifest has no regions file; add one" for s in rest}
+    else:
+        found |= _from_option(rest, absolute(regions))
+    cut = "regions can't be applied to pre-cut tiles; embed the tiles without regions"
+    return found | {slide.slide_id: cut for slide in slides if slide.found[0].is_tile}
+
+
+def _from_option(slides: Sequence[Named], uri: str) -> dict[str, File | str]:
+    file = look_up(uri)
+    if file and file.size_bytes == ABSENT:
+        raise InputError(f"there are no regions at {uri!r}; give a folder of GeoJSON files")
+    if file and len(slides) == 1:
+        return {slides[0].slide_id: file}
+    by_name: dict[str, list[File]] = {}
+    for one in [file] if file else list_files(uri, {}):
+        stem, _, suffix = one.name.rpartition(".")
+        if suffix.lower() in ("geojson", "json"):
+            by_name.setdefault(stem, []).append(one)
+    index = IdIndex(by_name)
+    found: dict[str, File | str] = {}
+    for slide in slides:
+        names = index.candidates(slide.slide_id) or index.candidates(slide.found[0].file.name)
+        files = [one for name in names for one in by_name[name]]
+        if len(files) == 1:
+            found[slide.slide_id] = files[0]
+        elif files:
+            found[slide.slide_id] = f"it has several regions files, {some_of(f.uri for f in files)}"
+        else:
+            found[slide.slide_id] = f"no regions file in {uri!r}; add {slide.slide_id}.geojson"
+    return found
 
 
 def discover(
@@ -141,3 +271,22 @@ def _stamp(files: list[File], applied: object) -> str:
     """Paths are left out, so that a folder can move without its slides being embedded again."""
     facts = ([(file.size_bytes, file.modified_ns) for file in files], applied)
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def admitted(sources: Sources, admission: Admission) -> Sources:
+    def admits(slide: SlideSource) -> bool:
+        return admission.admits(slide.slide_id, slide.patient_id, lambda: _digest(slide))
+
+    with ThreadPoolExecutor() as pool:
+        verdicts = list(pool.map(admits, sources.slides))
+    slides = [slide for slide, verdict in zip(sources.slides, verdicts, strict=True) if verdict]
+    rejected = [r for r in sources.rejected if admission.admits(r.slide_id, r.patient_id)]
+    admission.note()
+    return replace(sources, slides=slides, rejected=rejected, admission=admission)
+
+
+def _digest(slide: SlideSource) -> str:
+    try:
+        return content_digest(slide)
+    except SlideError:  # The job will say what is wrong with it.
+        return ""

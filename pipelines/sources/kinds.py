@@ -1,22 +1,169 @@
-"""Telling slides, regions and pre-cut tiles apart, while opening very few files."""
+"""Telling slides, regions, pre-cut tiles and unfinished downloads apart, opening few files."""
 
 import io
 import re
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import takewhile
+from pathlib import Path
 
+from eigenslide.core.errors import InputError
+from eigenslide.core.identifiers import without_extension
+from eigenslide.core.locations import filesystem, is_remote
 from eigenslide.pipelines.slides.formats import IMAGE_SUFFIXES, PICTURE_SUFFIXES, SLIDE_SUFFIXES
-from eigenslide.pipelines.sources.downloads import as_if_finished, with_problems
-from eigenslide.pipelines.sources.listing import each
-from eigenslide.pipelines.sources.multi_file import multi_file_slides
-from eigenslide.pipelines.sources.records import ABSENT, File, Found
-from eigenslide.store.identifiers import without_extension
-from eigenslide.store.locations import filesystem, is_remote
+from eigenslide.pipelines.sources.listing import ABSENT, File, Found, each, list_files, look_up
+from eigenslide.store.exchange.listing import FEATURE_SUFFIXES
+from eigenslide.store.unfinished import (
+    CONTROL_SUFFIXES,
+    broken_link,
+    find_unfinished,
+    may_be_wanted,
+)
+
+MULTI_FILE_SUFFIXES = (".dcm", ".mrxs", ".vms", ".vmu")
 
 LARGEST_USUAL_TILE_PX = 512
 
 _UNREADABLE_PROBES = 8
 _PREVIEW = re.compile(r"([-_. ](thumb(nail)?|mask|label|macro|overview|preview))?$", re.IGNORECASE)
+
+
+def as_if_finished(
+    files: Sequence[File], ignored: dict[str, str]
+) -> tuple[list[File], dict[str, str]]:
+    """A listing with each download under its final name, and what is wrong with which file.
+
+    A slide thus fails under the id and the patient that it will have once it is whole.
+    """
+    whole_of, problems = find_unfinished({f.uri: f.size_bytes for f in files}, PICTURE_SUFFIXES)
+    for file in files:
+        if file.size_bytes == ABSENT and may_be_wanted(file.uri) and (why := broken_link(file.uri)):
+            problems.setdefault(whole_of.get(file.uri, file.uri), why)
+    problems = {uri: why for uri, why in problems.items() if not uri.endswith(FEATURE_SUFFIXES)}
+    for leftover, whole in whole_of.items():
+        if whole not in problems:
+            ignored[leftover] = "left over from a download"
+    rest = [file for file in files if file.uri not in whole_of and file.uri not in problems]
+    return sorted([*rest, *(File(uri, ABSENT, 0) for uri in problems)]), problems
+
+
+def problems_of_listed(files: Sequence[File]) -> dict[str, str]:
+    """The same problems, for files that were named one by one."""
+    folders = {file.folder for file in files if file.size_bytes <= 0 or _has_control_file(file)}
+    problems: dict[str, str] = {}
+    for folder in folders:
+        with suppress(InputError):  # The folder may be missing too.
+            problems |= as_if_finished(list_files(folder, {}, recursive=False), {})[1]
+    return problems
+
+
+def with_problems(found: list[Found], problems: Mapping[str, str]) -> list[Found]:
+    """A slide fails if any of its files does. An absent DICOM file may be of any series by it."""
+    if not problems:
+        return found
+    dicoms = {uri.rpartition("/")[0]: why for uri, why in problems.items() if _is_dicom(uri)}
+    series = {o.file.folder for o in found if _is_dicom(o.file.uri) and o.file.uri not in problems}
+    marked = []
+    for one in found:
+        own = (problems.get(file.uri) for file in (one.file, *one.companions))
+        problem = next(filter(None, own), None)
+        if _is_dicom(one.file.uri) and one.file.folder in series:
+            if one.file.uri in problems:
+                continue
+            problem = problem or dicoms.get(one.file.folder)
+        marked.append(one._replace(problem=problem or one.problem))
+    return marked
+
+
+def _is_dicom(uri: str) -> bool:
+    return uri.lower().endswith(".dcm")
+
+
+def _has_control_file(file: File) -> bool:
+    if is_remote(file.uri) or not file.uri.lower().endswith(SLIDE_SUFFIXES):
+        return False
+    return any(Path(file.uri + suffix).exists() for suffix in CONTROL_SUFFIXES)
+
+
+def multi_file_slides(files: Sequence[File]) -> list[Found]:
+    """The slides of several files within a sorted listing."""
+    slides = []
+    dicoms: dict[str, list[File]] = defaultdict(list)
+    for file in files:
+        name = file.uri.lower()
+        if not name.endswith(MULTI_FILE_SUFFIXES) or file.size_bytes <= 0:
+            continue
+        stem = without_extension(file.uri)
+        if name.endswith(".dcm"):
+            dicoms[file.folder].append(file)
+        elif name.endswith(".mrxs"):
+            data = _starting_with(files, f"{stem}/")
+            problem = None if data else f"its data folder {stem!r} is missing; copy it too"
+            slides.append(Found(file, companions=data, problem=problem))
+        else:
+            parts = (part for mark in "._(" for part in _starting_with(files, stem + mark))
+            data = tuple(p for p in parts if p.uri.lower().endswith((".jpg", ".ngr", ".opt")))
+            slides.append(Found(file, companions=data))
+    remote = any(map(is_remote, dicoms))
+    return slides + [
+        one for found in each(_series, dicoms.values(), remote=remote) for one in found
+    ]
+
+
+def with_companions(files: list[File]) -> dict[str, list[Found]]:
+    """For each listed file that is part of a slide of several files, that whole slide."""
+    parts = [f for f in files if f.size_bytes > 0 and f.uri.lower().endswith(MULTI_FILE_SUFFIXES)]
+    nearby = [
+        file
+        for folder in {part.folder for part in parts}
+        for file in list_files(folder, {}, recursive=False)
+    ]
+    for part in parts:
+        if (
+            part.uri.lower().endswith(".mrxs")
+            and look_up(data := without_extension(part.uri)) is None
+        ):
+            nearby += list_files(data, {})
+    nearby, problems = as_if_finished(nearby, {})
+    wanted = {part.uri for part in parts}
+    return {
+        file.uri: [slide]
+        for slide in with_problems(multi_file_slides(nearby), problems)
+        for file in (slide.file, *slide.companions)
+        if file.uri in wanted
+    }
+
+
+def _starting_with(files: Sequence[File], prefix: str) -> tuple[File, ...]:
+    start = bisect_left(files, prefix, key=lambda file: file.uri)
+    following = (files[index] for index in range(start, len(files)))
+    return tuple(takewhile(lambda file: file.uri.startswith(prefix), following))
+
+
+def _series(folder: list[File]) -> list[Found]:
+    """One slide for each series in a folder, opened through its largest file."""
+    if len(folder) == 1:
+        return [Found(folder[0])]
+    series: dict[str, list[File]] = defaultdict(list)
+    for file in sorted(folder, key=lambda file: -file.size_bytes):
+        series[_series_uid(file) or file.uri].append(file)
+    # Scanners give the files of every series the same names, and tell series apart by folder.
+    name = folder[0].folder.rpartition("/")[2] if len(series) == 1 else None
+    return [Found(first, companions=tuple(rest), name=name) for first, *rest in series.values()]
+
+
+def _series_uid(file: File) -> str | None:
+    from pydicom import dcmread
+
+    system, path = filesystem(file.uri)
+    try:
+        with system.open_input_file(path) as stream:
+            header = dcmread(stream, stop_before_pixels=True, specific_tags=["SeriesInstanceUID"])
+        return str(header.SeriesInstanceUID)
+    except Exception:  # A damaged file can fail in any way. Alone, it is refused when opened.
+        return None
 
 
 def largest_tile_px(tile_px: int, *, has_mpp: bool) -> int:

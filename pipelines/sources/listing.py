@@ -1,20 +1,23 @@
-"""Names, sizes and times of files, on disk or in S3."""
+"""The files of a source, on disk or in S3: names, sizes, times and a cheap hash of each."""
 
 import errno
+import hashlib
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 from stat import S_ISDIR
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from pyarrow import fs
 
+from eigenslide.core.errors import InputError, SlideError
+from eigenslide.core.locations import filesystem, is_remote
+from eigenslide.core.settings import WorkspaceSettings
 from eigenslide.pipelines.slides.formats import PICTURE_SUFFIXES
-from eigenslide.pipelines.sources.records import ABSENT, File
-from eigenslide.store.errors import InputError
-from eigenslide.store.locations import filesystem, is_remote
-from eigenslide.store.settings import WorkspaceSettings
+from eigenslide.store.ingest import Admission
+from eigenslide.store.layout import Failure
 from eigenslide.store.unfinished import broken_link, whole_path
 
 T = TypeVar("T")
@@ -22,6 +25,115 @@ R = TypeVar("R")
 
 _REQUESTS_AT_ONCE = 32
 _SYSTEM_NAMES = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found", "System Volume Information"}
+
+_SAMPLES = 64
+_SAMPLE_BYTES = 2**15
+_WHOLE_BYTES = 2**22
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SlideSource:
+    """One whole slide or region, or the pre-cut tiles of one slide."""
+
+    slide_id: str
+    patient_id: str
+    uri: str
+    """The file to open, or the folder of the first tile."""
+    tile_files: tuple[str, ...] = field(default=(), repr=False)
+    tile_coords: tuple[tuple[int, int], ...] | None = field(default=None, repr=False)
+    """Each tile's x and y, where the file names hold them."""
+    companions: tuple[str, ...] = field(default=(), repr=False)
+    """The other files of a slide that has several, such as MRXS or DICOM."""
+    mpp: float | None = None
+    """The pixel size in µm that the user gave for this very slide."""
+    fallback_mpp: float | None = None
+    """The one given for a whole cohort, where it must not overrule other scanners' sizes."""
+    regions_uri: str | None = None
+    stamp: str = ""
+    """Changes with the files' sizes and times, the pixel size and the regions file."""
+
+
+class Rejected(Failure):
+    patient_id: str
+    """Empty if that is what is unknown."""
+    absent_uri: str = ""
+    """Its file that isn't there, such as one that is half downloaded."""
+
+
+@dataclass(frozen=True)
+class Sources:
+    slides: list[SlideSource]
+    """In order of slide id."""
+    rejected: list[Rejected]
+    """Slides that can't be used."""
+    ignored: dict[str, str]
+    """Files and folders that are not slides, each with the reason."""
+    patients_stated: bool = False
+    """A table, a pattern or the folders say who the patients are."""
+    folder: str | None = None
+    """The source, if that is a folder."""
+    admission: Admission | None = None
+    """Knows the slides that were left out, or readmitted, after a purge."""
+
+    @property
+    def have_regions(self) -> bool:
+        return any(slide.regions_uri for slide in self.slides)
+
+
+class File(NamedTuple):
+    uri: str
+    size_bytes: int
+    modified_ns: int
+
+    @property
+    def folder(self) -> str:
+        return self.uri.rpartition("/")[0] or "/"
+
+    @property
+    def name(self) -> str:
+        return self.uri.rpartition("/")[2]
+
+
+ABSENT = -1
+"""The size of a file that a manifest or a link names, and that isn't there."""
+
+
+class Stated(NamedTuple):
+    """What a manifest or a slide table says about a file."""
+
+    slide_id: str | None = None
+    patient_id: str | None = None
+    mpp: float | None = None
+    regions_uri: str | None = None
+
+
+class Entry(NamedTuple):
+    """A file or folder that the user named."""
+
+    uri: str
+    stated: Stated = Stated()
+    problem: str | None = None
+
+
+class Found(NamedTuple):
+    """A slide or a tile that has no id yet."""
+
+    file: File
+    is_tile: bool = False
+    companions: tuple[File, ...] = ()
+    name: str | None = None
+    """What to call a slide whose file's name means nothing."""
+    problem: str | None = None
+    stated: Stated = Stated()
+
+
+class Named(NamedTuple):
+    """One slide's file, or all of its tiles, with ids."""
+
+    slide_id: str
+    patient_id: str
+    found: list[Found]
+    problem: str | None = None
 
 
 def each(work: Callable[[T], R], items: Iterable[T], *, remote: bool) -> list[R]:
@@ -115,3 +227,39 @@ def _list_local(folder: str, ignored: dict[str, str], recursive: bool) -> list[F
                     files.append(File(entry.path, ABSENT, 0))
         pending += sorted(folders, reverse=True) if recursive else []
     return files
+
+
+def content_digest(source: SlideSource) -> str:
+    """The content's hash, then `+` and a hash of the pixel size, regions or places applied to it.
+
+    Copies share the first part (`identifiers.content_of`). A file over 4 MB is sampled, so a small
+    edit that keeps its size can be missed.
+    """
+    files = source.tile_files or (source.uri, *source.companions)
+    hashes = each(_hash_file, files, remote=len(files) > 1 and is_remote(source.uri))
+    content = hashlib.sha256(b"".join(sorted(hashes))).hexdigest()[:32]
+    applied = (
+        source.mpp,
+        source.regions_uri and _hash_file(source.regions_uri),
+        source.tile_coords and sorted(zip(source.tile_coords, hashes, strict=True)),
+    )
+    if not any(applied):
+        return content
+    return f"{content}+{hashlib.sha256(repr(applied).encode()).hexdigest()[:16]}"
+
+
+def _hash_file(uri: str) -> bytes:
+    system, path = filesystem(uri)
+    try:
+        with system.open_input_file(path) as file:
+            size = file.size()
+            digest = hashlib.sha256(str(size).encode())
+            if size <= _WHOLE_BYTES:
+                digest.update(file.read())
+            else:
+                for sample in range(_SAMPLES):
+                    start = sample * (size - _SAMPLE_BYTES) // (_SAMPLES - 1)
+                    digest.update(file.read_at(_SAMPLE_BYTES, start))
+    except OSError as error:
+        raise SlideError(f"can't read {uri!r}: {error}") from None
+    return digest.digest()

@@ -2,13 +2,12 @@
 
 import posixpath
 
-from eigenslide.pipelines.sources.listing import look_up
-from eigenslide.pipelines.sources.records import ABSENT, Entry, Stated
-from eigenslide.store.errors import InputError, some_of
-from eigenslide.store.identifiers import patient_id_of, tcga_barcode
-from eigenslide.store.locations import absolute, is_remote
-from eigenslide.store.slide_facts import MPP_COLUMNS, PATIENT_COLUMNS, mpp_in
-from eigenslide.store.tables import Table, is_missing, read_table
+from eigenslide.core.errors import InputError, some_of
+from eigenslide.core.identifiers import patient_id_of, tcga_barcode
+from eigenslide.core.locations import absolute, is_remote
+from eigenslide.core.slide_table import MPP_COLUMNS, PATIENT_COLUMNS, mpp_in
+from eigenslide.core.tables import Table, is_missing, read_table
+from eigenslide.pipelines.sources.listing import ABSENT, Entry, Stated, look_up
 
 _PATH = (
     "path",

@@ -9,14 +9,13 @@ from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette import exceptions
 
-from eigenslide.serving.http.gate import Gate, configured_token
+from eigenslide.core.settings import verb
+from eigenslide.serving.http.gate import Gate, configured_token, refusal
 from eigenslide.serving.http.job_routes import UPLOAD_PATH, job_routes
 from eigenslide.serving.http.messages import Health, Problem
-from eigenslide.serving.http.refusals import refusal
 from eigenslide.serving.http.scoring_routes import VECTORS_PATH, scoring_routes
 from eigenslide.serving.http.service import Service
 from eigenslide.serving.settings import AppSettings
-from eigenslide.store.settings import verb
 
 _PROBLEMS: dict[int | str, dict[str, Any]] = {
     status: {"model": Problem, "description": description}

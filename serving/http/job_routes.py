@@ -1,16 +1,22 @@
 """The routes of slide jobs."""
 
+import re
+import shutil
 from collections.abc import Sequence
+from pathlib import PurePosixPath
 from typing import Annotated
 
 from anyio import to_thread
 from fastapi import APIRouter, HTTPException, Path, Request, Response
 from starlette.datastructures import UploadFile
 
-from eigenslide.pipelines.sources.listing import look_up
-from eigenslide.pipelines.sources.records import ABSENT
-from eigenslide.serving.heatmaps.drawing import FORMATS
-from eigenslide.serving.http import uploads
+from eigenslide.core.errors import InputError, NotFoundError
+from eigenslide.core.locations import filesystem, is_remote, read_file
+from eigenslide.core.settings import given_once
+from eigenslide.core.tables import TABLE_SUFFIXES
+from eigenslide.pipelines.slides.formats import IMAGE_SUFFIXES, SLIDE_SUFFIXES
+from eigenslide.pipelines.sources.listing import ABSENT, look_up
+from eigenslide.serving.heatmaps import FORMATS
 from eigenslide.serving.http.messages import (
     HeatmapFormat,
     SlideOptions,
@@ -20,12 +26,16 @@ from eigenslide.serving.http.messages import (
 from eigenslide.serving.http.scoring_routes import PICTURES
 from eigenslide.serving.http.service import Service
 from eigenslide.serving.jobs.records import Job, Order
-from eigenslide.serving.jobs.steps import MOST_SLIDES, UPLOADED_REGIONS
-from eigenslide.store.errors import InputError, NotFoundError
-from eigenslide.store.locations import read_file
-from eigenslide.store.settings import given_once
-from eigenslide.store.tables import TABLE_SUFFIXES
-from eigenslide.training.model_encoder import slide_recipe
+from eigenslide.serving.jobs.runner import MOST_SLIDES, UPLOADED_REGIONS, UPLOADED_SLIDES
+from eigenslide.training.model.predictor import slide_recipe
+
+MOST_FILES = 1000
+
+# These are text that names other files, which could lie anywhere on the server.
+_INDEX_SUFFIXES = {".mrxs", ".vms", ".vmu"}
+_SUFFIXES = sorted({*SLIDE_SUFFIXES, *IMAGE_SUFFIXES} - _INDEX_SUFFIXES)
+_REGIONS_SUFFIX = ".geojson"
+_LONGEST_NAME_BYTES, _HEAD_BYTES = 200, 4096
 
 UPLOAD_PATH = "/v1/uploads"
 
@@ -33,6 +43,46 @@ JobId = Annotated[str, Path(pattern="^[0-9a-f]{32}$")]
 
 _FORM = "multipart/form-data"
 _UPLOAD_BODY = {"required": True, "content": {_FORM: {"schema": UploadRequest.model_json_schema()}}}
+
+
+def names_for(files: Sequence[UploadFile]) -> list[str]:
+    """Each file's place under the job's folder."""
+    places = []
+    for file in files:
+        given = PurePosixPath((file.filename or "").replace("\\", "/")).name
+        name = re.sub(r"[^\w.()+, -]", "_", given).lstrip(". ")
+        suffix = PurePosixPath(name).suffix.lower()
+        if len(name.encode()) > _LONGEST_NAME_BYTES:
+            raise InputError(f"a file's name is over {_LONGEST_NAME_BYTES} bytes long")
+        if suffix != _REGIONS_SUFFIX and (suffix not in _SUFFIXES or _is_text(file)):
+            raise HTTPException(
+                415,
+                f"{name!r} is not a slide that can be uploaded; send {', '.join(_SUFFIXES)}, and "
+                "name slides of other formats by URI",
+            )
+        places.append(
+            f"{UPLOADED_REGIONS if suffix == _REGIONS_SUFFIX else UPLOADED_SLIDES}/{name}"
+        )
+    if not any(place.startswith(UPLOADED_SLIDES) for place in places):
+        raise InputError("send one or more slides as files in the field 'slides'")
+    if len({place.casefold() for place in places}) < len(places):
+        raise InputError("two of the files have one name; rename one")
+    return places
+
+
+def keep(files: Sequence[UploadFile], places: Sequence[str], folder: str) -> None:
+    for file, place in zip(files, places, strict=True):
+        system, path = filesystem(f"{folder}/{place}")
+        if not is_remote(folder):
+            system.create_dir(path.rpartition("/")[0])
+        with system.open_output_stream(path, compression=None) as copy:
+            shutil.copyfileobj(file.file, copy, 16 << 20)
+
+
+def _is_text(file: UploadFile) -> bool:
+    head = file.file.read(_HEAD_BYTES)
+    file.file.seek(0)
+    return b"\0" not in head
 
 
 def job_routes(service: Service) -> APIRouter:
@@ -79,18 +129,18 @@ def job_routes(service: Service) -> APIRouter:
         slide_recipe(service.live.predictor.model)
 
         def submit(job_id: str, files: list[UploadFile], asked: SlideOptions) -> Job:
-            folder, places = jobs.files.uploads(job_id), uploads.names_for(files)
+            folder, places = jobs.files.uploads(job_id), names_for(files)
             has_regions = any(place.startswith(UPLOADED_REGIONS) for place in places)
             order = order_of(asked, (), f"{folder}/{UPLOADED_REGIONS}" if has_regions else None)
             try:
-                uploads.keep(files, places, folder)
+                keep(files, places, folder)
                 return jobs.submit(job_id, order)
             except OSError:
                 jobs.delete(job_id)
                 raise
 
         with jobs.place() as job_id:
-            async with request.form(max_files=uploads.MOST_FILES, max_fields=10) as form:
+            async with request.form(max_files=MOST_FILES, max_fields=10) as form:
                 parts = form.multi_items()
                 files = [part for _, part in parts if isinstance(part, UploadFile)]
                 fields = given_once((name, part) for name, part in parts if isinstance(part, str))

@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from eigenslide.serving.jobs.steps import MOST_SLIDES
+from eigenslide.core.settings import Frozen, Mpp
+from eigenslide.serving.jobs.runner import MOST_SLIDES
 from eigenslide.serving.settings import TileCount
-from eigenslide.store.recipe import Frozen, Recipe
-from eigenslide.store.settings import Mpp
+from eigenslide.store.recipe import Recipe
 
 Text = Annotated[str, Field(min_length=1, max_length=1024)]
 Coordinate = Annotated[int, Field(ge=-(2**31), lt=2**31)]

@@ -5,7 +5,8 @@ from typing import Annotated, Any
 from anyio import to_thread
 from fastapi import APIRouter, HTTPException, Query, Request, Response
 
-from eigenslide.serving.heatmaps.drawing import FORMATS
+from eigenslide.core.settings import given_once
+from eigenslide.serving.heatmaps import FORMATS
 from eigenslide.serving.http.messages import (
     HeatmapRequest,
     ModelFacts,
@@ -16,9 +17,7 @@ from eigenslide.serving.http.messages import (
 )
 from eigenslide.serving.http.service import Service
 from eigenslide.serving.http.vectors import ARROW, JSON, read_vectors
-from eigenslide.store.settings import given_once
-from eigenslide.training.predictor import Answer
-from eigenslide.training.tile_scores import ScoredSlide
+from eigenslide.training.model.predictor import Answer, ScoredSlide
 
 VECTORS_PATH = "/v1/score/vectors"
 PICTURES: dict[str, Any] = {"content": {each.media_type: {} for each in FORMATS.values()}}

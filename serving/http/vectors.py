@@ -1,5 +1,10 @@
-"""Posted vectors, as JSON or as an Arrow stream."""
+"""Posted vectors, as JSON or as an Arrow stream.
 
+A parser that is given the whole body builds an object for every element, whatever it is, and no
+other thread runs until it is done. So it is given the rows one at a time, and the rest alone.
+"""
+
+import re
 import struct
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,23 +15,59 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from eigenslide.serving.http.json_rows import split_rows
+from eigenslide.core.arrays import Array
+from eigenslide.core.errors import InputError, SlideError
+from eigenslide.core.settings import given_once
+from eigenslide.serving.http.gate import TooLargeError
 from eigenslide.serving.http.messages import VectorOptions
-from eigenslide.serving.http.refusals import TooLargeError
 from eigenslide.serving.settings import AppSettings
-from eigenslide.store.errors import InputError, SlideError
-from eigenslide.store.layout import recipe_of, states_recipe, storable, vector_dtype
+from eigenslide.store.layout import Bag, recipe_of, states_recipe, storable, vector_dtype
 from eigenslide.store.recipe import Recipe
-from eigenslide.store.records import Bag
-from eigenslide.store.settings import given_once
-from eigenslide.training.aggregators.bags import Array
-from eigenslide.training.predictor import loose_bag
+from eigenslide.training.model.predictor import loose_bag
+
+MAX_BYTES_BESIDE_ROWS, MAX_BYTES_PER_COORDINATE_PAIR = 10**6, 100
+_MAX_OTHER_BRACKETS = 4096
+
+_SPACE = rb"[ \t\r\n]{0,1000}+"
+_OPENING = re.compile(rb'"vectors"%b:%b\[' % (_SPACE, _SPACE))
+_ROW = rb"(?P<row>\[)(?!%b\[)" % _SPACE
+_FIRST_ROW = re.compile(rb"%b(?:%b|\])" % (_SPACE, _ROW))
+_NEXT_ROW = re.compile(rb"%b(?:,%b%b|\])" % (_SPACE, _SPACE, _ROW))
 
 JSON, ARROW = "application/json", "application/vnd.apache.arrow.stream"
 
 _BLOCK_VALUES = _LONG_ROW_BYTES = 2**20
 
 _Coordinate = Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)]
+
+
+class Split(NamedTuple):
+    rows: list[slice]
+    """Where each row of `vectors` lies in the body."""
+    rest: bytearray
+    """The body, with an empty list as its `vectors`."""
+
+
+def split_rows(body: bytearray, *, max_rows: int) -> Split:
+    room = MAX_BYTES_BESIDE_ROWS + MAX_BYTES_PER_COORDINATE_PAIR * max_rows
+    rows: list[slice] = []
+    start = end = 0
+    if opening := _OPENING.search(body, 0, room):
+        start = end = opening.end()
+        while (found := (_NEXT_ROW if rows else _FIRST_ROW).match(body, end)) and found["row"]:
+            if len(rows) == max_rows:
+                raise TooLargeError(f"there are too many tiles; the limit is {max_rows:,}")
+            if not (end := body.find(b"]", found.end()) + 1):
+                raise ValueError("it ends within a vector")
+            rows.append(slice(found.start("row"), end))
+        if not found:
+            raise ValueError(f"'vectors' must be a list of lists of numbers (byte {end})")
+    if start + len(body) - end > room:
+        raise TooLargeError(f"the body holds over {room:,} bytes beside the rows of 'vectors'")
+    rest = body[:start] + body[end:]
+    if rest.count(b"[") > max_rows + _MAX_OTHER_BRACKETS:
+        raise TooLargeError(f"there are too many coordinates; the limit is {max_rows:,}")
+    return Split(rows, rest)
 
 
 class _JsonBody(msgspec.Struct, forbid_unknown_fields=True):

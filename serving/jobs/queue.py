@@ -4,22 +4,31 @@ Servers that share a folder answer for each other's jobs, and take over those of
 silent. Two may then run the same job, which costs time and changes no result.
 """
 
+import logging
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import Any, Protocol
 from uuid import uuid4
 
+from eigenslide.core.errors import EigenslideError, JobError
 from eigenslide.serving.jobs.records import Job, JobFiles, Order, Pending
-from eigenslide.serving.private_log import log_error
-from eigenslide.store.errors import EigenslideError, JobError
+
+log = logging.getLogger(__name__)
 
 BEAT_S, SILENCE_S, AFTER_OUTAGE_S = 2, 20, 15
 MOST_ATTEMPTS = 3
 
 Progress = Callable[[int, int], None]
 """Takes the tiles done and their total. It raises if the job is no longer wanted."""
+
+
+def log_error(doing: str, error: BaseException) -> None:
+    frames = traceback.extract_tb(error.__traceback__)
+    where = " < ".join(f"{frame.filename}:{frame.lineno}" for frame in frames[:-4:-1])
+    log.error("%s failed with %s at %s", doing, type(error).__name__, where)
 
 
 class Runner(Protocol):

@@ -1,4 +1,4 @@
-"""What a slide job is, and the files that keep it.
+"""What a slide job is, the files that keep it, and where it may name slides.
 
 pending/ID.json     an unfinished job, with its order and the server that holds it
 finished/ID.json    its result
@@ -8,27 +8,32 @@ servers/NAME        when a server that holds jobs was last alive
 """
 
 import time
+from collections.abc import Iterable
 from datetime import datetime
+from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
 from pydantic import Field, ValidationError
 
-from eigenslide.store.locations import (
+from eigenslide.core.errors import InputError, outage
+from eigenslide.core.locations import (
     absolute,
+    is_remote,
     list_files,
     read_file,
     remove_file,
     remove_folder,
     write_file,
 )
-from eigenslide.store.outages import outage
-from eigenslide.store.recipe import Frozen
-from eigenslide.training.predictor import Answer
+from eigenslide.core.settings import Frozen
+from eigenslide.training.model.predictor import Answer
 
 _ABANDONED_UPLOAD_S = 86_400
 _READS = 6
 
 T = TypeVar("T", bound=Frozen)
+
+_LONGEST_NAME_BYTES = 255
 
 
 class Order(Frozen):
@@ -127,3 +132,40 @@ class JobFiles:
 
     def sign_off(self, server: str) -> None:
         remove_file(f"{self._uri}/servers/{server}")
+
+
+class OutsideRootsError(InputError):
+    pass
+
+
+class Roots:
+    def __init__(self, roots: Iterable[str]) -> None:
+        given = [absolute(root) for root in roots]
+        if absent := [root for root in given if not is_remote(root) and not Path(root).is_dir()]:
+            raise InputError(f"--slide-root {absent[0]!r} is not a folder")
+        self._given = given
+        self._real = [root if is_remote(root) else str(Path(root).resolve()) for root in given]
+
+    def admit(self, named: str) -> str:
+        """The URI to open. A relative path starts from the first root, and links are followed."""
+        if not self._given:
+            raise OutsideRootsError(
+                "this server takes slides by upload only; start it with --slide-root to name them"
+            )
+        uri = named if is_remote(named) or named.startswith("/") else f"{self._given[0]}/{named}"
+        uri = uri.rstrip("/")
+        if not any(f"{_real(uri)}/".startswith(f"{root.rstrip('/')}/") for root in self._real):
+            raise OutsideRootsError(f"{named!r} is outside the server's slide roots")
+        return uri
+
+
+def _real(uri: str) -> str | None:
+    parts = uri.removeprefix("s3://").removeprefix("/").split("/")
+    if "\0" in uri or any(p in ("", "..") or len(p.encode()) > _LONGEST_NAME_BYTES for p in parts):
+        return None
+    if is_remote(uri):
+        return None if "." in parts else uri
+    try:
+        return str(Path(uri).resolve())
+    except (OSError, RuntimeError):
+        return None

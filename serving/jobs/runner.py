@@ -1,36 +1,130 @@
 """From an order to an answer, with one model throughout."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from joblib import cpu_count
 
-from eigenslide.pipelines.embedding.planner import plan_slide
-from eigenslide.pipelines.embedding.work import Piece, check_losses
-from eigenslide.pipelines.isolation import IsolatedProcess
-from eigenslide.serving.heatmaps.drawing import FORMATS
-from eigenslide.serving.jobs import steps
+from eigenslide.core.arrays import Array
+from eigenslide.core.errors import EigenslideError, InputError, SlideError, some_of, storage_errors
+from eigenslide.core.identifiers import tcga_barcode
+from eigenslide.core.locations import write_file
+from eigenslide.core.slide_table import SlideTable
+from eigenslide.pipelines.embedding.planner import Placement, most_unit_tiles, plan_slide
+from eigenslide.pipelines.embedding.work import Piece, TileRun, check_losses
+from eigenslide.pipelines.embedding.worker import Clock, Streamer
+from eigenslide.pipelines.encoders import encoder_for, load_encoder
+from eigenslide.pipelines.runtime.processes import IsolatedProcess
+from eigenslide.pipelines.sources import SlideSource, Sources, discover
+from eigenslide.serving.heatmaps import FORMATS
 from eigenslide.serving.jobs.queue import Progress
-from eigenslide.serving.jobs.records import JobFiles, Order
-from eigenslide.serving.jobs.roots import Roots
+from eigenslide.serving.jobs.records import JobFiles, Order, Roots
 from eigenslide.serving.settings import AppSettings
 from eigenslide.serving.stored import PatientRule
-from eigenslide.store.errors import EigenslideError, InputError, SlideError
 from eigenslide.store.feature_store import FeatureStore
-from eigenslide.store.locations import write_file
-from eigenslide.store.outages import storage_errors
-from eigenslide.store.records import Bag, SlideRecord
-from eigenslide.store.slide_table import SlideTable
-from eigenslide.training.model import TrainedModel
-from eigenslide.training.model_encoder import slide_recipe, weights_for
-from eigenslide.training.predictor import NO_TISSUE, Predictor
-from eigenslide.training.tile_scores import by_slide
+from eigenslide.store.layout import Bag, SlideRecord, storable
+from eigenslide.store.recipe import Recipe
+from eigenslide.training.model.predictor import (
+    NO_TISSUE,
+    Predictor,
+    by_slide,
+    slide_recipe,
+    weights_for,
+)
+from eigenslide.training.model.trained import TrainedModel
+
+MOST_SLIDES = 100
+UPLOADED_SLIDES, UPLOADED_REGIONS = "patient", "regions"
 
 MOST_VALUES = 2**31
 STEP_PATIENCE_S = 1800
 # Requests that someone waits for go before a job.
 _NICENESS = 10
+
+
+class Encoding(NamedTuple):
+    """How to load a model's encoder."""
+
+    recipe_json: str
+    weights: str | None
+    device: Literal["auto", "cpu", "cuda"]
+    precision: Literal["auto", "fp32"]
+    threads: int
+
+
+def find_slides(
+    order: Order, uploads: str, roots: Roots, table: SlideTable, tile_px: int
+) -> list[SlideSource]:
+    """One patient's slides, or an error if any file can't be used."""
+
+    def found(uri: str) -> Sources:
+        return discover(uri, slide_mpp=order.slide_mpp, regions=order.regions, tile_px=tile_px)
+
+    if not order.slides:
+        sources = found(f"{uploads}/{UPLOADED_SLIDES}")
+        if sources.ignored:
+            raise InputError("; ".join(f"{k}: {why}" for k, why in sources.ignored.items()))
+        return _of_one_patient([sources], table)
+    groups = [found(roots.admit(uri)) for uri in dict.fromkeys(order.slides)]
+    for uri, sources in zip(dict.fromkeys(order.slides), groups, strict=True):
+        if len({table.row(s.slide_id).patient_id or s.patient_id for s in sources.slides}) > 1:
+            raise InputError(f"{uri!r} may hold several patients; name one patient's slides")
+        # A folder under a root may hold links that lead out of it.
+        for slide in sources.slides:
+            for file in (slide.uri, *slide.tile_files, *slide.companions, slide.regions_uri):
+                roots.admit(file or slide.uri)
+    return _of_one_patient(groups, table)
+
+
+def _of_one_patient(groups: Sequence[Sources], table: SlideTable) -> list[SlideSource]:
+    if rejected := [slide for sources in groups for slide in sources.rejected]:
+        raise InputError(f"slide {rejected[0].slide_id!r} can't be used: {rejected[0].reason}")
+    slides = {(s.slide_id, s.uri): s for sources in groups for s in sources.slides}
+    patients = {code.patient for slide_id, _ in slides if (code := tcga_barcode(slide_id))}
+    patients |= {listed for slide_id, _ in slides if (listed := table.row(slide_id).patient_id)}
+    if len(patients) > 1:
+        raise InputError(f"a job scores one patient, but these are {some_of(sorted(patients))}")
+    if len(slides) > MOST_SLIDES:
+        raise InputError(f"a job takes {MOST_SLIDES} slides at most, not {len(slides):,}")
+    # For a lone file, discovery takes the pixel size as an override. Here it only ever fills in.
+    in_order = (slides[key] for key in sorted(slides))
+    return [replace(s, mpp=None, fallback_mpp=s.mpp or s.fallback_mpp) for s in in_order]
+
+
+def step_tiles(encoding: Encoding) -> int:
+    """Load the encoder, and say how many tiles to hand to `encode` at a time."""
+    return _loaded(encoding)[2]
+
+
+def encode(encoding: Encoding, run: TileRun) -> tuple[Array, Array]:
+    """The vectors of the tiles that could be read, and those tiles' coordinates."""
+    streamer, recipe, _ = _loaded(encoding)
+    (result,) = streamer.encode([run], Clock())
+    if result.error:
+        raise result.error
+    kept = np.flatnonzero(result.arrived)
+    return storable(result.vectors[0][kept], recipe), run.coords[kept]
+
+
+@lru_cache(maxsize=1)
+def _loaded(encoding: Encoding) -> tuple[Streamer, Recipe, int]:
+    recipe = Recipe.model_validate_json(encoding.recipe_json)
+    assert recipe.encoding is not None
+    spec, threads = encoder_for(recipe.encoding, weights=encoding.weights), encoding.threads
+    device = _best_device() if encoding.device == "auto" else encoding.device
+    encoder = load_encoder(spec, device=device, precision=encoding.precision, threads=threads)
+    streamer = Streamer([(encoder, spec.encoding.input_px, spec.width)], threads=threads)
+    alone = Placement(device, threads, gpus=device == "cuda", fitting=1, most=1)
+    return streamer, recipe, min(alone.unit_tiles, most_unit_tiles(spec.width))
+
+
+def _best_device() -> Literal["cpu", "cuda"]:
+    import torch
+
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 class SlideRunner:
@@ -53,7 +147,7 @@ class SlideRunner:
             with storage_errors():
                 return self._run(job_id, order, progress)
         except EigenslideError as error:
-            folder = f"{self._files.uploads(job_id)}/{steps.UPLOADED_SLIDES}/"
+            folder = f"{self._files.uploads(job_id)}/{UPLOADED_SLIDES}/"
             raise type(error)(str(error).replace(folder, "")) from None
 
     def close(self) -> None:
@@ -87,7 +181,7 @@ class SlideRunner:
         uploads = self._files.uploads(job_id)
         most, slides = min(self._settings.most_tiles, MOST_VALUES // model.recipe.width), []
         sources = self._apart.run(
-            steps.find_slides, order, uploads, self._roots, self._table, tiling.tile_px
+            find_slides, order, uploads, self._roots, self._table, tiling.tile_px
         )
         rule = PatientRule.of(model, self._settings, self._table)
         left_out = rule.left_out([source.slide_id for source in sources])
@@ -106,14 +200,14 @@ class SlideRunner:
         progress(done, total)
         weights = weights_for(model, FeatureStore.of(settings).uri, settings.weights)
         recipe = model.recipe.model_dump_json()
-        encoding = steps.Encoding(recipe, weights, settings.device, settings.precision, cpu_count())
-        step = self._apart.run(steps.step_tiles, encoding)
+        encoding = Encoding(recipe, weights, settings.device, settings.precision, cpu_count())
+        step = self._apart.run(step_tiles, encoding)
         parts, counts = [], []
         for slide in slides:
             kept = 0
             for start in range(0, len(slide.run), step):
                 run = slide.run.part(start, start + step)
-                parts.append(self._apart.run(steps.encode, encoding, run))
+                parts.append(self._apart.run(encode, encoding, run))
                 kept, done = kept + len(parts[-1][0]), done + len(run)
                 progress(done, total)
             lost = {"tiles": kept, "tiles_lost": len(slide.run) - kept}

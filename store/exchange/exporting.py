@@ -1,34 +1,79 @@
 """The verb `export`."""
 
+import io
 import logging
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+import h5py
+import numpy as np
+from numpy.typing import NDArray
 from pyarrow import fs
 
+from eigenslide.core.errors import InputError, some_of
+from eigenslide.core.identifiers import short_hash
+from eigenslide.core.locations import absolute, filesystem, read_file, write_file
+from eigenslide.core.progress import track
+from eigenslide.core.settings import Frozen, Workspace, verb
+from eigenslide.core.tables import csv_bytes
 from eigenslide.store import layout as store_layout
-from eigenslide.store.errors import InputError, some_of
-from eigenslide.store.exchange import places
-from eigenslide.store.exchange.ingest import Slide, threads
-from eigenslide.store.exchange.layouts import LAYOUTS, encoder_of, tile_um_of
+from eigenslide.store.exchange.layouts import (
+    LAYOUTS,
+    NOTE,
+    UNIT,
+    Layout,
+    Note,
+    encoder_of,
+    in_pixels,
+    lacks_mpp,
+    tile_um_of,
+    vectors_sha256,
+)
 from eigenslide.store.exchange.listing import FEATURE_SUFFIXES
 from eigenslide.store.exchange.settings import ExportSettings
-from eigenslide.store.exchange.writing import hdf5_bytes, tensor_bytes
 from eigenslide.store.feature_store import FeatureStore
-from eigenslide.store.locations import absolute, filesystem, read_file, write_file
-from eigenslide.store.progress import track
-from eigenslide.store.recipe import Frozen
-from eigenslide.store.records import SlideRecord
-from eigenslide.store.settings import verb
-from eigenslide.store.tables import csv_bytes
-from eigenslide.store.workspace import Workspace
+from eigenslide.store.ingest import Slide, threads
+from eigenslide.store.layout import SlideRecord
+from eigenslide.store.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
 TABLE = "slides.csv"
 _UNSAFE = re.compile(r"^\W|[^\w .,()+=@'%#-]|[. ]$")
 _LONGEST_STEM_BYTES = 200
+
+
+def hdf5_bytes(slide: Slide, stem: str, recipe: Recipe, layout: Layout) -> bytes:
+    record, scale = slide.record, 1.0
+    coords: NDArray[np.number] = slide.coords.astype(np.int64)
+    if layout.name == "stamp":
+        scale = record.quality.get(UNIT) or record.mpp or 1.0
+        single = (coords * scale).astype(np.float32)
+        is_exact = np.array_equal(np.rint(single.astype(np.float64) / scale), coords)
+        coords = single if is_exact or UNIT in record.quality else coords * scale
+    note = Note(
+        stem=stem,
+        recipe=recipe,
+        slide=record.model_copy(update={"source": "", "stamp": "", "patient_corrected": False}),
+        vectors_sha256=vectors_sha256(slide.vectors),
+        coords_scale=scale,
+    )
+    vectors = slide.vectors.astype(np.promote_types(slide.vectors.dtype, layout.dtype), copy=False)
+    buffer = io.BytesIO()
+    with h5py.File(buffer, "w") as file:
+        file[layout.array], file["coords"] = vectors, coords
+        layout.annotate(file, record, recipe)
+        file.attrs[NOTE] = note.model_dump_json()
+    return buffer.getvalue()
+
+
+def tensor_bytes(slide: Slide) -> bytes:
+    import torch
+
+    buffer = io.BytesIO()
+    torch.save(torch.from_numpy(slide.vectors.astype(np.float32)), buffer)
+    return buffer.getvalue()
 
 
 class ExportReport(Frozen):
@@ -65,7 +110,7 @@ def export_features(settings: ExportSettings) -> ExportReport:
     def contents(record: SlideRecord) -> Iterator[tuple[str, bytes]]:
         where = store_layout.one_of("slide_id", [record.slide_id])
         bag = store_layout.bag_of(rows.to_table(columns=store_layout.BAG_COLUMNS, filter=where))
-        slide = places.in_pixels(Slide(record, bag.features, bag.coords), tile_um_of(recipe))
+        slide = in_pixels(Slide(record, bag.features, bag.coords), tile_um_of(recipe))
         name, *tensor = names(record)
         yield name, hdf5_bytes(slide, stems[record.slide_id], recipe, layout)
         yield from ((name, tensor_bytes(slide)) for name in tensor)
@@ -120,7 +165,7 @@ def _exportable(slides: Sequence[SlideRecord], settings: ExportSettings) -> list
         if record.state != "failed"
     ]
     is_stamp = settings.layout == "stamp"
-    if stuck := [r.slide_id for r in records if places.lacks_mpp(r, for_micrometres=is_stamp)]:
+    if stuck := [r.slide_id for r in records if lacks_mpp(r, for_micrometres=is_stamp)]:
         raise InputError(
             f"this layout gives coordinates in {'micrometres' if is_stamp else 'pixels'}, and the "
             f"pixel size of {some_of(stuck)} is unknown; pass --slide-mpp"
@@ -138,7 +183,7 @@ def _stems(slide_ids: Sequence[str]) -> dict[str, str]:
     return {
         slide_id: slide_id
         if _safe(slide_id) == slide_id and alike[slide_id.casefold()] == 1
-        else f"{_safe(slide_id)}-{store_layout.short_hash(slide_id)[:12]}"
+        else f"{_safe(slide_id)}-{short_hash(slide_id)[:12]}"
         for slide_id in slide_ids
     }
 

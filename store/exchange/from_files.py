@@ -1,17 +1,156 @@
 """From the files of CLAM, TRIDENT or STAMP to slides."""
 
+import io
+import zipfile
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-from eigenslide.store.errors import InputError, SlideError
-from eigenslide.store.exchange.feature_file import Header, read_header, read_slide
-from eigenslide.store.exchange.ingest import Offer, failed, threads
-from eigenslide.store.exchange.listing import FeatureFile
-from eigenslide.store.exchange.patients import Patients
-from eigenslide.store.identifiers import slide_id_of
-from eigenslide.store.layout import short_hash
+import numpy as np
+from numpy.typing import NDArray
+
+from eigenslide.core.errors import InputError, SlideError
+from eigenslide.core.identifiers import short_hash, slide_id_of
+from eigenslide.core.locations import filesystem
+from eigenslide.core.unpacking import check_expansion
+from eigenslide.store.exchange.layouts import (
+    LAYOUTS,
+    MAX_VALUES,
+    NOTE,
+    UNIT,
+    Facts,
+    Note,
+    array,
+    dataset,
+    grid_step,
+    in_pixels,
+    layout_of,
+    opened,
+    present,
+    text,
+    tile_um_of,
+    unit_for,
+    vectors_sha256,
+    whole,
+)
+from eigenslide.store.exchange.listing import FeatureFile, Patients
+from eigenslide.store.ingest import Offer, Slide, failed, threads
+from eigenslide.store.layout import SlideRecord, storable
 from eigenslide.store.recipe import Recipe
-from eigenslide.store.records import SlideRecord
 from eigenslide.store.unfinished import UNFINISHED
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    record: SlideRecord
+    """Its patient is empty unless the file names one."""
+    recipe: Recipe | None
+    """None for another tool's empty slide, whose width is unknown."""
+
+
+def read_header(file: FeatureFile, *, encoder: str | None) -> Header:
+    note, layout, facts = None, LAYOUTS["clam"], Facts()
+    if file.is_tensor:
+        shape = tuple(_tensor(file.uri, device="meta").shape)
+    else:
+        with opened(file.uri) as content:
+            layout, note = layout_of(content), _note(content)
+            shape, facts = dataset(content, layout.array).shape, layout.describe(content)
+    if not shape or (shape[0] and (len(shape) != 2 or not shape[1])):
+        raise SlideError(f"its features have shape {shape}, not (tiles, width); give tile features")
+    slide_id = slide_id_of(f"{file.stem}.h5")
+    if note:
+        renamed = {} if note.stem == file.stem else {"slide_id": slide_id}
+        return Header(note.slide.model_copy(update={"tiles": shape[0], **renamed}), note.recipe)
+    if layout.name == "clam" and file.patches_uri:
+        with opened(file.patches_uri) as content:
+            facts = layout.describe(content)
+    record = SlideRecord(
+        slide_id=slide_id,
+        patient_id="",
+        tiles=shape[0],
+        tile_level0=facts.tile_level0,
+        size_level0=facts.size_level0,
+    )
+    made_with = {"from": layout.name, **present(encoder=encoder), **facts.made_with}
+    imported = {key: f"{v:g}" if isinstance(v, float) else v for key, v in made_with.items()}
+    return Header(record, Recipe(width=shape[1], imported=imported) if shape[0] else None)
+
+
+def read_slide(file: FeatureFile, record: SlideRecord, recipe: Recipe) -> Slide:
+    if not record.tiles:
+        return Slide(record, np.empty((0, recipe.width)), np.empty((0, 2), np.int32))
+    vectors, coords, note, is_stamp = _arrays(file)
+    if coords.shape != (len(vectors), 2):
+        raise SlideError(
+            f"it has {len(vectors):,} vectors but coordinates of shape {coords.shape}; "
+            "extract its features again"
+        )
+    if note:
+        vectors = storable(vectors, recipe)
+        if vectors_sha256(vectors) != note.vectors_sha256:
+            raise SlideError(
+                "its vectors have changed since they were exported, so their recipe is unknown; "
+                f"export it again, or delete the attribute {NOTE!r} from the files"
+            )
+        coords = whole(coords.astype(np.float64) / note.coords_scale)
+    elif is_stamp:
+        unit = unit_for(coords, tile_um_of(recipe))
+        coords = whole(coords.astype(np.float64) / unit)
+        record = record.model_copy(update={"quality": {UNIT: unit}})
+    else:
+        coords = whole(coords)
+        side = record.tile_level0 or grid_step(coords)
+        record = record.model_copy(update={"tile_level0": side})
+    return in_pixels(Slide(record, vectors, coords), tile_um_of(recipe))
+
+
+def _arrays(file: FeatureFile) -> tuple[NDArray[Any], NDArray[Any], Note | None, bool]:
+    """Vectors, coordinates, our note, and whether the coordinates are micrometres."""
+    if not file.is_tensor:
+        with opened(file.uri, whole=True) as content:
+            layout = layout_of(content)
+            vectors, coords = (array(content, name) for name in (layout.array, "coords"))
+            return vectors, coords, _note(content), layout.name == "stamp"
+    vectors = _tensor(file.uri, device="cpu").detach().float().numpy()
+    if file.patches_uri is None:
+        return vectors, np.zeros((len(vectors), 2), np.int32), None, False
+    with opened(file.patches_uri, whole=True) as content:
+        return vectors, array(content, "coords"), None, False
+
+
+def _note(content: Any) -> Note | None:
+    written = text(content.attrs, NOTE)
+    return None if written is None else Note.model_validate_json(written)
+
+
+def _tensor(uri: str, *, device: str) -> Any:
+    import torch
+
+    files, path = filesystem(uri)
+    try:
+        with io.BufferedReader(file := files.open_input_file(path)) as stream:
+            check = partial(check_expansion, repr(uri), file_bytes=file.size(), error=SlideError)
+            if zipfile.is_zipfile(stream):
+                check(unpacked_bytes=sum(e.file_size for e in zipfile.ZipFile(stream).infolist()))
+            stream.seek(0)
+            loaded = torch.load(stream, map_location=device, weights_only=True)
+    except SlideError:
+        raise
+    except Exception:  # A damaged archive, or a pickle of anything else, can fail in any way.
+        loaded = None
+    if (
+        not isinstance(loaded, torch.Tensor)
+        or loaded.layout != torch.strided
+        or loaded.is_complex()
+    ):
+        raise SlideError(f"{uri!r} is damaged, or is not one bare tensor; write it again")
+    if loaded.numel() > MAX_VALUES:
+        raise SlideError(f"its tensor is over the limit of {MAX_VALUES:,} numbers; split it")
+    # A tensor can be a view that repeats one stored value.
+    check(unpacked_bytes=loaded.numel() * torch.float32.itemsize)
+    return loaded
 
 
 def offer_files(

@@ -1,18 +1,15 @@
 """The verb `import`."""
 
-from eigenslide.store.erased import Admission
-from eigenslide.store.errors import InputError
+from eigenslide.core.errors import InputError
+from eigenslide.core.locations import absolute
+from eigenslide.core.settings import Workspace, verb
 from eigenslide.store.exchange.from_files import offer_files
 from eigenslide.store.exchange.from_table import offer_table
-from eigenslide.store.exchange.ingest import ingest
-from eigenslide.store.exchange.listing import list_feature_files
-from eigenslide.store.exchange.patients import Patients
+from eigenslide.store.exchange.listing import Patients, list_feature_files
 from eigenslide.store.exchange.settings import ImportSettings
 from eigenslide.store.feature_store import FeatureStore, check_name
-from eigenslide.store.locations import absolute
-from eigenslide.store.records import IngestReport, SlideRecord
-from eigenslide.store.settings import verb
-from eigenslide.store.workspace import Workspace
+from eigenslide.store.ingest import Admission, ingest
+from eigenslide.store.layout import IngestReport, SlideRecord
 
 
 @verb(ImportSettings)

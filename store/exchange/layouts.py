@@ -1,19 +1,131 @@
 """How CLAM, TRIDENT and STAMP lay out a slide's features and say how they were made."""
 
-from collections.abc import Callable
+import hashlib
+import io
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import h5py
 import numpy as np
+from numpy.typing import NDArray
 
-from eigenslide.store.errors import SlideError
-from eigenslide.store.exchange.hdf5 import number, present, text
+from eigenslide.core.errors import SlideError
+from eigenslide.core.locations import filesystem, is_remote
+from eigenslide.core.settings import Frozen
+from eigenslide.core.unpacking import check_expansion
 from eigenslide.store.exchange.settings import LayoutName
+from eigenslide.store.ingest import Slide
+from eigenslide.store.layout import SlideRecord
 from eigenslide.store.recipe import Recipe
-from eigenslide.store.records import SlideRecord
+
+NOTE = "eigenslide"
+MAX_VALUES = 2**31
 
 _MPP_AT_1X = 10
+
+UNIT = "coords_unit_um"
+"""In a record's `quality`: its coordinates count this many µm, as its pixel size is unknown."""
+
+_INT32_MAX = 2**31 - 1
+
+
+class Note(Frozen):
+    """What the layouts have no place for. It is an attribute that the other tools don't read."""
+
+    stem: str
+    """The file's name when it was written. A file that was renamed is another slide."""
+    recipe: Recipe
+    slide: SlideRecord
+    vectors_sha256: str
+    coords_scale: float = 1.0
+    """The file's coordinates are the store's times this."""
+
+
+def vectors_sha256(vectors: NDArray[Any]) -> str:
+    return hashlib.sha256(np.ascontiguousarray(vectors).data).hexdigest()
+
+
+@contextmanager
+def opened(uri: str, *, whole: bool = False) -> Iterator[h5py.File]:
+    """A file to read. Whatever goes wrong with it in the block is a `SlideError`."""
+    files, path = filesystem(uri)
+    try:
+        with files.open_input_file(path) as stream:
+            # h5py holds one lock for all files, so threads fetch what they can before they take it.
+            if whole and is_remote(uri):
+                source: Any = io.BytesIO(stream.read())
+            elif is_remote(uri):
+                source = io.BufferedReader(stream, 2**16)
+                source.peek()
+            else:
+                source = path
+            with h5py.File(source, "r", locking=False) as file:
+                yield file
+    except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise SlideError(f"can't read {uri!r} ({reason}); copy or write it again") from None
+
+
+def dataset(file: h5py.File, name: str) -> h5py.Dataset:
+    """An array of numbers that lies in the file itself."""
+    found = file[name] if isinstance(file.get(name, getlink=True), h5py.HardLink) else None
+    if not isinstance(found, h5py.Dataset) or found.external or found.is_virtual:
+        raise SlideError(f"its file holds no array {name!r}; extract its features again")
+    if found.dtype.kind not in "fiu" or found.shape is None:
+        raise SlideError(f"its {name!r} are not numbers; extract its features again")
+    if found.size > MAX_VALUES:
+        raise SlideError(f"its {name!r} are over the limit of {MAX_VALUES:,} numbers; split it")
+    # A chunk is unpacked whole, even where it reaches beyond the array.
+    values = max(found.size, _count_chunks(found) * math.prod(found.chunks or ()))
+    check_expansion(
+        f"its {name!r} of shape {found.shape}",
+        unpacked_bytes=values * found.dtype.itemsize,
+        file_bytes=file.id.get_filesize(),
+        error=SlideError,
+    )
+    return found
+
+
+def array(file: h5py.File, name: str) -> NDArray[Any]:
+    """A dataset's values. HDF5 would make up zeros for those that were never written."""
+    found = dataset(file, name)
+    is_whole = (
+        found.id.get_num_chunks() >= _count_chunks(found)
+        if found.chunks
+        else found.id.get_storage_size() >= found.nbytes
+    )
+    if not is_whole:
+        raise SlideError(
+            f"its file declares {name!r} of shape {found.shape}, but not all of them were "
+            "written; extract its features again"
+        )
+    return np.asarray(found[()])
+
+
+def _count_chunks(found: h5py.Dataset) -> int:
+    sides = zip(found.shape, found.chunks or (), strict=False)
+    return int(math.prod(-(-side // chunk) for side, chunk in sides))
+
+
+def number(attributes: Any, name: str) -> float | None:
+    """A positive number among attributes, or the first of a pair."""
+    try:
+        value = float(np.ravel(attributes[name])[0])
+    except (KeyError, IndexError, ValueError, TypeError):
+        return None
+    return value if 0 < value < math.inf else None
+
+
+def text(attributes: Any, name: str) -> str | None:
+    value = attributes.get(name)
+    return value.decode() if isinstance(value, bytes) else None if value is None else str(value)
+
+
+def present(**attributes: Any) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -173,3 +285,49 @@ LAYOUTS: dict[LayoutName, Layout] = {
         _annotate_stamp,
     ),
 }
+
+
+def whole(coords: NDArray[Any]) -> NDArray[np.int32]:
+    if not (np.abs(coords) <= _INT32_MAX).all():
+        raise SlideError("its coordinates are not finite, or are beyond any slide; write it again")
+    return np.asarray(np.rint(coords), np.int32)
+
+
+def unit_for(coords_um: NDArray[Any], tile_um: float | None) -> float:
+    """A length in µm of which the coordinates are whole multiples, in single precision."""
+    exact, reach = coords_um.astype(np.float64), float(np.abs(whole(coords_um)).max(initial=0)) + 1
+    for unit in (1.0, tile_um or 1.0, 0.001):
+        again = (np.rint(exact / unit) * unit).astype(np.float32)
+        if reach / unit < _INT32_MAX and np.array_equal(again, exact.astype(np.float32)):
+            return unit
+    return float(2 ** np.ceil(np.log2(reach / _INT32_MAX)))
+
+
+def in_pixels(slide: Slide, tile_um: float | None) -> Slide:
+    """A slide whose coordinates are pixels, if they were not and its pixel size is known."""
+    record = slide.record
+    if UNIT not in record.quality or record.mpp is None:
+        return slide
+    change = {
+        "quality": {name: value for name, value in record.quality.items() if name != UNIT},
+        "tile_level0": tile_um and tile_um / record.mpp,
+    }
+    coords = whole(slide.coords * (record.quality[UNIT] / record.mpp))
+    return Slide(record.model_copy(update=change), slide.vectors, coords)
+
+
+def lacks_mpp(record: SlideRecord, *, for_micrometres: bool) -> bool:
+    """Whether the coordinates can't be put in the wanted unit."""
+    needs_it = record.tile_level0 is not None if for_micrometres else UNIT in record.quality
+    return needs_it and record.mpp is None and record.tiles > 0
+
+
+def grid_step(coords: NDArray[np.int32]) -> float | None:
+    """The commonest distance between neighbours, which is the side of tiles that don't overlap."""
+    steps = []
+    for along, across in (coords.T, coords.T[::-1]):
+        order = np.lexsort((along, across))
+        gaps = np.diff(along[order])
+        steps.append(gaps[(np.diff(across[order]) == 0) & (gaps > 0)])
+    lengths, counts = np.unique(np.concatenate(steps), return_counts=True)
+    return float(lengths[counts.argmax()]) if len(lengths) else None

@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY
 from typing import Annotated, Literal
 
-from eigenslide.store.settings import Location, Mpp, OneOrMore, WorkspaceSettings, settings
+from eigenslide.core.settings import Location, Mpp, OneOrMore, WorkspaceSettings, settings
 
 LayoutName = Literal["clam", "trident", "stamp"]
 

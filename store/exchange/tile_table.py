@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from pyarrow import csv as arrow_csv
 from pyarrow import parquet
 
-from eigenslide.store import table_files
-from eigenslide.store.errors import InputError, some_of
-from eigenslide.store.locations import filesystem
-from eigenslide.store.table_layout import HEAD_ROWS, find_layout, name_key
-from eigenslide.store.tables import Table, read_table
-from eigenslide.store.unpacking import check_parquet
+from eigenslide.core import table_files
+from eigenslide.core.errors import InputError, some_of
+from eigenslide.core.locations import filesystem
+from eigenslide.core.table_files import HEAD_ROWS, find_layout, name_key
+from eigenslide.core.tables import Table, read_table
+from eigenslide.core.unpacking import check_parquet
 
 SMALL_BYTES = 2**22
 """Text up to this size is read by the reader that forgives comments, totals and ragged rows."""

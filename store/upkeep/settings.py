@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
-from eigenslide.store.settings import Location, OneOrMore, WorkspaceSettings, settings
+from eigenslide.core.settings import Location, OneOrMore, WorkspaceSettings, settings
 
 Ids = Annotated[tuple[str, ...], OneOrMore]
 

@@ -17,8 +17,8 @@ from servers import free_port
 from traced_network import addresses, can_trace, traced
 
 import eigenslide
+from eigenslide.core.errors import InputError
 from eigenslide.store import FeatureStore, Recipe, SlideRecord
-from eigenslide.store.errors import InputError
 
 MODEL = "models:/demo@champion"
 # Libraries hold their telemetry back under these, which would hide what the product does itself.

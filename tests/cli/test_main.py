@@ -11,9 +11,9 @@ from typer.testing import CliRunner
 import eigenslide
 from eigenslide.cli.commands import COMMANDS
 from eigenslide.cli.main import build_app
-from eigenslide.pipelines.slides.synthetic import write_synthetic_slide
+from eigenslide.core.settings import fields_of
+from eigenslide.pipelines.slides import write_synthetic_slide
 from eigenslide.store import FeatureStore
-from eigenslide.store.settings import fields_of
 
 
 def test_help_loads_no_heavy_library(tmp_path):

@@ -1,10 +1,8 @@
 import numpy as np
 from rich.console import Console
 
-from eigenslide.cli.show_cohort import show_cohort
-from eigenslide.store.feature_store import FeatureStore
-from eigenslide.store.recipe import Recipe
-from eigenslide.store.records import SlideRecord
+from eigenslide.cli.show_data import show_cohort
+from eigenslide.store import FeatureStore, Recipe, SlideRecord
 from eigenslide.training.describe_cohort import cohort
 
 

@@ -11,16 +11,13 @@ import numpy as np
 import pytest
 from servers import S3Server
 
-from eigenslide.pipelines.embedding import assembler
-from eigenslide.pipelines.embedding.blame import blame
-from eigenslide.pipelines.embedding.placement import most_unit_tiles
-from eigenslide.pipelines.embedding.planner import Planner, pack
-from eigenslide.pipelines.embedding.tile_runs import FileRun
-from eigenslide.pipelines.embedding.work import Piece
-from eigenslide.pipelines.slides.byte_ranges import storage_failure
+from eigenslide.core.errors import InputError, JobError
+from eigenslide.core.locations import filesystem
+from eigenslide.pipelines.embedding import job as assembler
+from eigenslide.pipelines.embedding.planner import Planner, most_unit_tiles, pack
+from eigenslide.pipelines.embedding.work import FileRun, Piece, blame
+from eigenslide.pipelines.slides.remote import storage_failure
 from eigenslide.store import SlideRecord
-from eigenslide.store.errors import InputError, JobError
-from eigenslide.store.locations import filesystem
 
 
 def reading_error(record, cause):

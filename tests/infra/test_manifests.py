@@ -8,9 +8,9 @@ import jsonschema
 import pytest
 import yaml
 
+from eigenslide.core.settings import WorkspaceSettings
 from eigenslide.serving.settings import AppSettings
-from eigenslide.store.settings import WorkspaceSettings
-from eigenslide.training.study.study_file import read_study
+from eigenslide.training.study.run import read_study
 
 INFRA = Path(__file__).parents[2] / "infra"
 

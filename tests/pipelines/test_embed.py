@@ -11,11 +11,12 @@ import torch
 from safetensors.torch import save_file
 
 import eigenslide
-from eigenslide.pipelines.embedding import job, placement
+from eigenslide.core.errors import InputError
+from eigenslide.pipelines.embedding import job
+from eigenslide.pipelines.embedding import planner as placement
 from eigenslide.pipelines.encoders import write_random_encoder
-from eigenslide.pipelines.slides.synthetic import write_synthetic_slide
+from eigenslide.pipelines.slides import write_synthetic_slide
 from eigenslide.store import FeatureStore
-from eigenslide.store.errors import InputError
 
 pytestmark = pytest.mark.usefixtures("ray_session")
 

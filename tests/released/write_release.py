@@ -20,8 +20,8 @@ import cv2
 import numpy as np
 
 import eigenslide
-from eigenslide.pipelines.cluster import connected
 from eigenslide.pipelines.encoders import write_random_encoder
+from eigenslide.pipelines.runtime.cluster import connected
 from eigenslide.pipelines.slides.synthetic import write_synthetic_slide
 
 # Stores and registries record absolute paths, so these must say nothing of the machine.

@@ -4,7 +4,7 @@ import pytest
 from tuning_cohorts import tune_here, write_table
 
 import eigenslide
-from eigenslide.pipelines.cluster import connected
+from eigenslide.pipelines.runtime.cluster import connected
 from eigenslide.pipelines.slides import write_synthetic_slide
 
 SMALL = {"hidden": 16, "gate": 8, "epochs": 8, "learning_rate": 0.01}

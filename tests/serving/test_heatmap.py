@@ -10,11 +10,11 @@ from PIL import Image
 from slide_files import write_tiff
 
 import eigenslide
+from eigenslide.core.errors import InputError
 from eigenslide.pipelines.pictures import slide_picture
-from eigenslide.serving.heatmaps.drawing import geojson, overlay_png
+from eigenslide.serving.heatmaps import geojson, overlay_png
 from eigenslide.store import SlideRecord
-from eigenslide.store.errors import InputError
-from eigenslide.training.tile_scores import ScoredSlide
+from eigenslide.training.model.predictor import ScoredSlide
 
 
 @pytest.mark.parametrize("family", ["mean", "anchored", "abmil", "mag"])

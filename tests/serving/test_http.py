@@ -16,10 +16,10 @@ from servers import wait_until
 from tuning_cohorts import RECIPE, WIDTH, shifted_bags, tune_here, write_cohort
 
 import eigenslide
+from eigenslide.core.errors import InputError
 from eigenslide.serving.http.vectors import JSON, read_vectors
 from eigenslide.serving.settings import AppSettings
 from eigenslide.store import FeatureStore, Recipe, SlideRecord
-from eigenslide.store.errors import InputError
 
 MODEL, UNNAMED, PATIENT = "models:/m@champion", "/v1/score/vectors", "/v1/score/patient"
 VECTORS = f"{UNNAMED}?recipe={RECIPE.fingerprint()}"

@@ -9,8 +9,8 @@ from http_servers import finished, local_client
 from tuning_cohorts import RECIPE, shifted_bags, tune_here, write_table
 
 import eigenslide
+from eigenslide.core.errors import InputError
 from eigenslide.store import FeatureStore, SlideRecord
-from eigenslide.store.errors import InputError
 
 MODEL = "models:/m@champion"
 LABELS = np.arange(30) % 2

@@ -4,10 +4,9 @@ from contextlib import ExitStack, contextmanager
 import pytest
 from servers import wait_until
 
+from eigenslide.core.errors import JobError
 from eigenslide.serving.jobs import queue
-from eigenslide.serving.jobs.records import JobFiles, Order, Pending
-from eigenslide.serving.jobs.roots import OutsideRootsError, Roots
-from eigenslide.store.errors import JobError
+from eigenslide.serving.jobs.records import JobFiles, Order, OutsideRootsError, Pending, Roots
 
 ORDER = Order(slides=("a.svs",), regions=None, slide_mpp=None, clinical_value=None, top_tiles=0)
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from eigenslide.core.errors import InputError, JobError
 from eigenslide.store import (
     FeatureSet,
     FeatureStore,
@@ -12,10 +13,9 @@ from eigenslide.store import (
     SlideRecord,
     TorchBags,
     bag_table,
-    datasets,
     ray_bags,
 )
-from eigenslide.store.errors import InputError, JobError
+from eigenslide.store import adapters as datasets
 
 pytestmark = pytest.mark.filterwarnings("ignore:lance is not fork-safe")
 

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from eigenslide.core.errors import InputError, SlideError
 from eigenslide.store import FeatureStore, Recipe, SlideRecord
-from eigenslide.store.errors import InputError, SlideError
 from eigenslide.store.layout import Tiles
 from eigenslide.store.recipe import Tiling
 

@@ -1,6 +1,6 @@
 import pytest
 
-from eigenslide.store.identifiers import IdIndex, patient_id_of, slide_id_of, tcga_barcode
+from eigenslide.core.identifiers import IdIndex, patient_id_of, slide_id_of, tcga_barcode
 
 SLIDE = "TCGA-CK-5914-01Z-00-DX1"
 UUID = "23b6e12e-dfc1-4c6f-903e-170038a0e055"

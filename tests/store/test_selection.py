@@ -1,8 +1,8 @@
 import pytest
 
+from eigenslide.core.errors import InputError
 from eigenslide.store import SlideRecord
-from eigenslide.store.errors import InputError
-from eigenslide.store.selection import needed
+from eigenslide.store.ingest import needed
 
 
 def test_another_batchs_slide_of_the_same_name_replaces_nothing(tmp_path):

@@ -3,8 +3,8 @@ from typing import Annotated, Literal
 import pytest
 from pydantic import Field
 
-from eigenslide.store.errors import InputError
-from eigenslide.store.settings import fields_of, settings, validated
+from eigenslide.core.errors import InputError
+from eigenslide.core.settings import fields_of, settings, validated
 
 
 @settings

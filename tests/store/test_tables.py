@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from eigenslide.store import table_files
-from eigenslide.store.errors import InputError
-from eigenslide.store.tables import read_table, write_csv
+from eigenslide.core import table_files
+from eigenslide.core.errors import InputError
+from eigenslide.core.tables import read_table, write_csv
 
 IDS = ["007", "7", "1e5", "NA", "1234567890123456789", "O'Neil", "50%", "#12"]
 CLEAN = "patient,msi\nP1,MSI\nP2,MSS\n"

@@ -12,9 +12,9 @@ import torch
 from pyarrow import parquet
 
 import eigenslide
-from eigenslide.store import unpacking
-from eigenslide.store.errors import InputError
-from eigenslide.store.tables import read_table
+from eigenslide.core import unpacking
+from eigenslide.core.errors import InputError
+from eigenslide.core.tables import read_table
 
 VECTORS = np.random.default_rng(0).normal(size=(10, 8)).astype(np.float32)
 COORDS = np.arange(20).reshape(10, 2)

@@ -7,11 +7,11 @@ import pytest
 from werkzeug.serving import make_server
 
 import eigenslide
+from eigenslide.core.errors import InputError
+from eigenslide.core.locations import list_files, write_file
 from eigenslide.store import FeatureStore, Recipe, SlideRecord, similar
-from eigenslide.store.errors import InputError
 from eigenslide.store.feature_set import Staged
-from eigenslide.store.locations import list_files, write_file
-from eigenslide.store.masks import mask_uri
+from eigenslide.store.sidecars import mask_uri
 
 RECIPE = Recipe(width=16, imported={"layout": "test"})
 

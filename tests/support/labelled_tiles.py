@@ -6,11 +6,10 @@ import cv2
 import numpy as np
 from tuning_cohorts import write_table
 
-from eigenslide.pipelines.embedding.tile_runs import FileRun
+from eigenslide.pipelines.embedding.work import FileRun
 from eigenslide.pipelines.encoders import resolve_encoder
-from eigenslide.training.finetuning.job import Job
-from eigenslide.training.finetuning.presets import Lesson
-from eigenslide.training.finetuning.tile_pool import TilePool
+from eigenslide.training.finetuning.batches import TilePool
+from eigenslide.training.finetuning.job import Job, Lesson
 
 SIDE_PX = 32
 

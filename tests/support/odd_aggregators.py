@@ -7,8 +7,8 @@ from typing import ClassVar
 import numpy as np
 from scipy.special import expit
 
-from eigenslide.store.errors import InputError
-from eigenslide.store.settings import settings
+from eigenslide.core.errors import InputError
+from eigenslide.core.settings import settings
 from eigenslide.training.aggregators.base import Aggregator
 from eigenslide.training.aggregators.summaries import Mean
 

@@ -6,17 +6,14 @@ from pathlib import Path
 import numpy as np
 
 from eigenslide import tune
-from eigenslide.store.feature_store import FeatureStore
-from eigenslide.store.recipe import Recipe
-from eigenslide.store.records import SlideRecord
-from eigenslide.store.settings import values_of
-from eigenslide.training.conclusion import conclude
-from eigenslide.training.problem import pose
-from eigenslide.training.search.fits import run_fit
-from eigenslide.training.search.ledger import Ledger
-from eigenslide.training.search.plans import outstanding
-from eigenslide.training.search.summaries import Summaries
+from eigenslide.core.settings import values_of
+from eigenslide.store import FeatureStore, Recipe, SlideRecord
+from eigenslide.training.data.bags import Summaries
 from eigenslide.training.settings import TuneSettings
+from eigenslide.training.tuning.fits import Ledger, run_fit
+from eigenslide.training.tuning.select import conclude
+from eigenslide.training.tuning.spec import pose
+from eigenslide.training.tuning.strategies import outstanding
 
 WIDTH = 8
 RECIPE = Recipe(width=WIDTH, imported={"from": "synthetic"})

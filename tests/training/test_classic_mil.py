@@ -3,7 +3,7 @@
 import numpy as np
 from tuning_cohorts import search_here, write_cohort
 
-from eigenslide.store.recipe import Recipe
+from eigenslide.store import Recipe
 
 
 def test_attention_finds_the_musks(real_data, tmp_path):

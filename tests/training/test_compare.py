@@ -6,9 +6,9 @@ from scipy import stats
 from tuning_cohorts import shifted_bags, tune_here, write_cohort
 
 import eigenslide
-from eigenslide.store.errors import InputError
-from eigenslide.store.tables import write_csv
-from eigenslide.training.evaluation.comparison import delong, mcnemar, paired_t_test
+from eigenslide.core.errors import InputError
+from eigenslide.core.tables import write_csv
+from eigenslide.training.tasks.metrics import delong, mcnemar, paired_t_test
 
 ONE_FOLD = (np.zeros(30, int),) * 2
 

@@ -5,8 +5,8 @@ import pytest
 from sklearn.metrics import f1_score, roc_auc_score
 from tuning_cohorts import WIDTH, search_here, shifted_bags, write_cohort
 
-from eigenslide.store.errors import InputError
-from eigenslide.store.recipe import Recipe
+from eigenslide.core.errors import InputError
+from eigenslide.store import Recipe
 
 LABELS = np.arange(100) % 2
 TELLING_SIZES = np.random.default_rng(0).integers(3, 9, 100) + 40 * LABELS

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from eigenslide.training.familiarity import Reference
+from eigenslide.training.model.out_of_distribution import Reference
 
 
 @pytest.mark.parametrize(("slides", "width"), [(15, 512), (60, 8), (300, 1024)])

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from tuning_cohorts import settings_for, shifted_bags, write_cohort
 
-from eigenslide.store.errors import InputError
-from eigenslide.training.problem import pose
+from eigenslide.core.errors import InputError
+from eigenslide.training.tuning.spec import pose
 
 LABELS = np.arange(40) % 2
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from tuning_cohorts import search_here, settings_for, write_table
 
+from eigenslide.core.errors import InputError
 from eigenslide.store import FeatureStore, Recipe, SlideRecord
-from eigenslide.store.errors import InputError
-from eigenslide.training.problem import pose
+from eigenslide.training.tuning.spec import pose
 
 WIDTH = 64
 LABELS = np.random.default_rng(0).permutation(30) % 2

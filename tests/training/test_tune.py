@@ -26,14 +26,13 @@ from tuning_cohorts import (
 )
 
 from eigenslide import evaluate, tune
-from eigenslide.cli.show_tune import show_evaluation, show_tune
-from eigenslide.store import FeatureStore
-from eigenslide.store.errors import InputError
-from eigenslide.store.recipe import Recipe
-from eigenslide.store.workspace import Workspace
-from eigenslide.training.mlflow_client import mlflow_client, tracking_uri
-from eigenslide.training.problem import pose
-from eigenslide.training.registry import load_model
+from eigenslide.cli.show_models import show_evaluation, show_tune
+from eigenslide.core.errors import InputError
+from eigenslide.core.settings import Workspace
+from eigenslide.store import FeatureStore, Recipe
+from eigenslide.training.registry.client import mlflow_client, tracking_uri
+from eigenslide.training.registry.models import load_model
+from eigenslide.training.tuning.spec import pose
 
 LABELS = np.arange(60) % 2
 NAMES = np.array(["MSS", "MSI"])

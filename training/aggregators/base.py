@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from eigenslide.store.errors import InputError
-from eigenslide.store.settings import validated
-from eigenslide.training.aggregators.bags import Array
+from eigenslide.core.arrays import Array
+from eigenslide.core.errors import InputError
+from eigenslide.core.settings import validated
 from eigenslide.training.aggregators.summaries import Summary
 
 S = TypeVar("S")

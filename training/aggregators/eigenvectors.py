@@ -1,18 +1,33 @@
-"""What the two networks on a patient's principal components have in common."""
+"""The two networks on a patient's principal components: CIMIL-CRC's, and the anchored one.
+
+Where the paper is silent, the PCA is centred, the MLP is one ReLU layer, and the gate is the
+usual one. A bag with no eigenvectors, such as a single tile, is one row of zeros.
+
+Unit eigenvectors forget where the tiles lie and how far they spread, and their signs are
+arbitrary. These rows keep the first two and don't depend on the third.
+"""
 
 from dataclasses import KW_ONLY
 from typing import ClassVar, TypeVar
 
 import numpy as np
+import torch
 from pydantic import NonNegativeFloat, PositiveInt
-from torch import Tensor
+from torch import Tensor, nn
 
-from eigenslide.store.settings import settings
-from eigenslide.training.aggregators.arithmetic import step_dtype
-from eigenslide.training.aggregators.attention import GatedAttention
-from eigenslide.training.aggregators.bags import Array, blocks
-from eigenslide.training.aggregators.loop import Fraction, Rate, TrainingSettings, Units
-from eigenslide.training.aggregators.neural import NeuralAggregator
+from eigenslide.core.arrays import Array, blocks
+from eigenslide.core.settings import settings
+from eigenslide.training.aggregators.base import Bags
+from eigenslide.training.aggregators.network import GatedAttention
+from eigenslide.training.aggregators.neural import (
+    Fraction,
+    NeuralAggregator,
+    Rate,
+    TrainingSettings,
+    Units,
+    step_dtype,
+)
+from eigenslide.training.aggregators.pooling import tile_scaling
 from eigenslide.training.aggregators.summaries import Components
 
 
@@ -64,3 +79,81 @@ class EigenvectorAggregator(NeuralAggregator[S]):
     def training_rows(self, summary: Array, rng: np.random.Generator) -> Tensor:
         (rows,) = self.all_rows(summary)
         return rows.to(step_dtype(self.settings.precision, self.device, len(rows)))
+
+
+class Cimil(EigenvectorAggregator[EigenvectorSettings]):
+    name = "cimil"
+    Settings = EigenvectorSettings
+    grid: ClassVar = {"eigenvectors": (4, 16, 90), "smoothing": (0.01, 0.03)}
+
+    def scaling(self, bags: Bags, rng: np.random.Generator) -> tuple[Array, Array]:
+        """None: the paper takes the unit vectors as they are."""
+        return np.zeros(self.width), np.ones(self.width)
+
+    def all_rows(self, summary: Array) -> list[Tensor]:
+        _, vectors, _ = self.summary.unpack(summary)
+        return [self.tensor(vectors if len(vectors) else np.zeros((1, self.width)))]
+
+    def explain(self, summary: Array, view: Array, *, class_index: int) -> tuple[Array, Array]:
+        """Each eigenvector's evidence is shared between the tiles by their part in its variance."""
+        _, _, spreads = self.summary.unpack(summary)
+        probabilities, evidence = self.explain_rows(self.all_rows(summary), class_index)
+        if not len(spreads):
+            return probabilities, np.repeat(evidence, len(view))
+        return probabilities, (view / spreads) ** 2 @ evidence / len(evidence)
+
+
+@settings
+class AnchoredSettings(EigenvectorSettings):
+    _: KW_ONLY
+    eigenvectors: PositiveInt = 8
+
+
+class _AnchoredAttention(GatedAttention):
+    def embed(self, rows: Tensor) -> Tensor:
+        """Embed 1 + 2k points with the 1 + k products of the mean and the steps from it."""
+        products = nn.functional.linear(rows, self.embedding.weight)
+        mean, steps = products.split([1, len(rows) - 1])
+        mean = mean + self.embedding.bias.to(mean.dtype)
+        return torch.cat([mean, mean + steps, mean - steps]).relu_()
+
+
+class Anchored(EigenvectorAggregator[AnchoredSettings]):
+    name = "anchored"
+    Settings = AnchoredSettings
+    grid: ClassVar = {"eigenvectors": (2, 8, 32), "smoothing": (0.01, 0.03)}
+    architecture = _AnchoredAttention
+
+    def scaling(self, bags: Bags, rng: np.random.Generator) -> tuple[Array, Array]:
+        def moments(summary: Array) -> tuple[Array, Array]:
+            mean, vectors, spreads = self.summary.unpack(summary)
+            return mean, np.square(vectors * spreads[:, None]).sum(axis=0)
+
+        return tile_scaling(bags, moments, rng)
+
+    def all_rows(self, summary: Array) -> list[Tensor]:
+        mean, vectors, spreads = self.summary.unpack(summary)
+        rows = np.vstack([mean, vectors * spreads[:, None]], dtype=np.float32)
+        points = torch.from_numpy(rows).to(self.device)
+        points[0] -= self.centre
+        return [points.div_(self.scale)]
+
+    @torch.no_grad()
+    def explain(self, summary: Array, view: Array, *, class_index: int) -> tuple[Array, Array]:
+        """A tile's score is the logit of its projection on the eigenvectors, as a bag of its own.
+
+        The embedding is linear up to its ReLU, so it is applied to the eigenvectors, not the tiles.
+        """
+        network = self.network
+        assert isinstance(network, GatedAttention)
+        mean, vectors, _ = map(self.tensor, self.summary.unpack(summary))
+        centre = network.embedding(self.standardise(mean))
+        axes = (vectors / self.scale) @ network.embedding.weight.T
+        contrast = self.task.contrast(class_index).to(self.device)
+        slopes = (contrast @ network.classifier.weight).view(self.settings.heads, -1).sum(0)
+        offset = contrast @ network.classifier.bias
+        scores = np.empty(len(view))
+        for rows in blocks(len(view), values_each=self.settings.hidden):
+            values = torch.addmm(centre, self.tensor(view[rows]), axes).relu_()
+            scores[rows] = (values @ slopes + offset).cpu().numpy()
+        return self.predict([summary])[0], scores

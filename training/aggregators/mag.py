@@ -14,12 +14,12 @@ from scipy.special import expit, softmax
 from sklearn.metrics.pairwise import pairwise_kernels
 from sklearn.svm import SVC
 
-from eigenslide.store.errors import InputError
-from eigenslide.store.settings import settings
-from eigenslide.training.aggregators.bags import Array
+from eigenslide.core.arrays import Array
+from eigenslide.core.errors import InputError
+from eigenslide.core.settings import settings
 from eigenslide.training.aggregators.base import Aggregator, Bags, Labels
+from eigenslide.training.aggregators.pooling import as_table, class_weights
 from eigenslide.training.aggregators.summaries import Histogram
-from eigenslide.training.aggregators.weighting import as_table, class_weights
 
 Kernel = Literal["linear", "rbf", "sigmoid", "poly"]
 

@@ -1,4 +1,4 @@
-"""What the training loop needs from a network, and how a network sees a bag."""
+"""How a network sees a bag, and gated attention (Ilse, Tomczak and Welling, 2018)."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -9,7 +9,7 @@ from typing import Generic, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
-from eigenslide.training.aggregators.objective import CrossEntropy
+from eigenslide.training.tasks.classification import CrossEntropy
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -66,3 +66,65 @@ class Network(nn.Module, ABC):
 
     def loss(self, bag: Blocks[Tensor], label: int, criterion: CrossEntropy) -> Tensor:
         return criterion(self.forward(bag), label)
+
+
+Attended = Blocks[tuple[Tensor, Tensor]]
+"""For each block, attention logits (rows, heads) and the values they weigh (rows, hidden)."""
+
+
+def pool(attended: Attended) -> Tensor:
+    """Each head's mean of the values, (heads, hidden), under a softmax over the whole bag."""
+    if len(attended) == 1:
+        ((logits, values),) = attended
+        return logits.T.softmax(1, dtype=torch.float32) @ values
+    pieces = joined(
+        torch.column_stack([logits.logsumexp(0), pool([(logits, values)])])[None]
+        for logits, values in attended
+    )
+    masses, means = pieces.tensor_split([1], dim=2)
+    return (masses.softmax(0) * means).sum(0)
+
+
+def shares(attended: Attended, slopes: Tensor, offset: Tensor) -> Tensor:
+    """Split `(pool(attended) * slopes).sum() + offset` into a number a row, with that mean."""
+    rows = joined(torch.hstack([logits, values @ slopes.T]) for logits, values in attended)
+    logits, votes = rows.chunk(2, dim=1)
+    return (logits.softmax(0) * (votes + offset / len(slopes))).sum(1) * len(logits)
+
+
+class GatedAttention(Network):
+    """A ReLU embedding, tanh ⊙ sigmoid attention, and a linear classifier on the pooled heads."""
+
+    def __init__(self, width: int, n_outputs: int, *, hidden: int, gate: int, heads: int) -> None:
+        super().__init__()
+        self.embedding = nn.Linear(width, hidden)
+        self.gates = nn.Linear(hidden, 2 * gate)
+        # No bias: a softmax ignores it.
+        self.attention = nn.Linear(gate, heads, bias=False)
+        self.classifier = nn.Linear(heads * hidden, n_outputs)
+
+    def embed(self, rows: Tensor) -> Tensor:
+        return torch.relu_(self.embedding(rows))
+
+    def attend(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        values = self.embed(rows)
+        content, gate = self.gates(values).chunk(2, dim=1)
+        return self.attention(content.tanh() * gate.sigmoid()), values
+
+    def classify(self, attended: Attended) -> Tensor:
+        outputs: Tensor = self.classifier(pool(attended).flatten())
+        return outputs
+
+    def forward(self, bag: Blocks[Tensor]) -> Tensor:
+        return self.classify(each(self.attend, bag))
+
+    def evidence(self, bag: Blocks[Tensor], contrast: Tensor) -> Tensor:
+        return self.split(each(self.attend, bag), contrast)
+
+    def explain(self, bag: Blocks[Tensor], contrast: Tensor) -> tuple[Tensor, Tensor]:
+        attended = each(self.attend, bag)
+        return self.classify(attended), self.split(attended, contrast)
+
+    def split(self, attended: Attended, contrast: Tensor) -> Tensor:
+        slopes = (contrast @ self.classifier.weight).view(self.attention.out_features, -1)
+        return shares(attended, slopes, contrast @ self.classifier.bias)

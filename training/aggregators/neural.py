@@ -1,19 +1,144 @@
-"""An aggregator that is a network: fitting, predicting and saving, for all of them."""
+"""An aggregator that is a network: its training loop, predicting and saving."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import ClassVar, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import KW_ONLY
+from functools import cache
+from typing import Annotated, ClassVar, Literal, TypeVar
 
 import numpy as np
 import torch
+from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
+from torch.optim.adam import adam
 
-from eigenslide.training.aggregators.arithmetic import seeded
-from eigenslide.training.aggregators.bags import Array
+from eigenslide.core.arrays import Array
+from eigenslide.core.settings import settings
 from eigenslide.training.aggregators.base import Aggregator, Bags, Labels
-from eigenslide.training.aggregators.loop import TrainingSettings, train
 from eigenslide.training.aggregators.network import Blocks, Network
-from eigenslide.training.aggregators.objective import Classification, CrossEntropy
+from eigenslide.training.tasks.classification import Classification, CrossEntropy
+
+Precision = Literal["auto", "fp32"]
+
+# With fewer rows, casting the weights costs about what the faster products save.
+_FEWEST_BF16_ROWS = 32
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Rate = Annotated[float, Field(gt=0, le=1)]
+Units = Annotated[int, Field(ge=1, le=8192)]
+
+
+def step_dtype(precision: Precision, device: torch.device, n_rows: int) -> torch.dtype:
+    """The type in which to train on `n_rows` rows."""
+    mixed = precision == "auto" and n_rows >= _FEWEST_BF16_ROWS and has_native_bf16(device)
+    return torch.bfloat16 if mixed else torch.float32
+
+
+@cache
+def has_native_bf16(device: torch.device) -> bool:
+    """Whether bf16 products run in hardware. Emulated, they are slower than fp32."""
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+@contextmanager
+def denormals_flushed() -> Iterator[None]:
+    """Adam's moments for an idle unit decay into denormals, which many processors are slow on."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed torch's random numbers, and give the caller's back afterwards."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(seed)
+        yield
+
+
+@settings
+class TrainingSettings:
+    _: KW_ONLY
+    epochs: PositiveInt = 20
+    learning_rate: Rate = 5e-4
+    weight_decay: NonNegativeFloat = 1e-4
+    """The L2 penalty, added to the gradient."""
+    smoothing: Fraction = 0.0
+    """Label smoothing, α."""
+    precision: Precision = "auto"
+    """`auto` trains in bf16 where the hardware has it. Prediction is always fp32."""
+
+
+def train(
+    network: Network,
+    bags: Bags,
+    labels: Labels,
+    *,
+    rows_of: Callable[[Array], Tensor],
+    criterion: CrossEntropy,
+    settings: TrainingSettings,
+    betas: tuple[float, float],
+    rng: np.random.Generator,
+) -> None:
+    """Fit `network` in place. A patient with several summaries shows the next one each epoch.
+
+    A step runs in mixed precision when its rows are bf16.
+    """
+    optimiser = _Adam(list(network.parameters()), settings, betas)
+    # Without a start of its own for each patient, an epoch could be all small sub-bags.
+    starts = rng.integers(1 << 30, size=len(bags)).tolist()
+    network.train()
+    with torch.enable_grad(), denormals_flushed():
+        for epoch in range(settings.epochs):
+            for patient in rng.permutation(len(bags)).tolist():
+                summaries = bags[patient]
+                rows = rows_of(summaries[(starts[patient] + epoch) % len(summaries)])
+                mixed = rows.dtype == torch.bfloat16
+                with torch.autocast(rows.device.type, torch.bfloat16, enabled=mixed):
+                    loss = network.loss([rows], int(labels[patient]), criterion)
+                optimiser.step(loss)
+    network.eval()
+
+
+class _Adam:
+    """Torch's fused Adam without `torch.optim.Adam`, whose overhead rivals a small bag's step."""
+
+    def __init__(
+        self, parameters: list[Tensor], settings: TrainingSettings, betas: tuple[float, float]
+    ) -> None:
+        self._parameters = parameters
+        self._settings = settings
+        self._betas = betas
+        self._means = [torch.zeros_like(parameter) for parameter in parameters]
+        self._squares = [torch.zeros_like(parameter) for parameter in parameters]
+        self._steps = [parameter.new_zeros(()) for parameter in parameters]
+
+    def step(self, loss: Tensor) -> None:
+        # The fused kernel reads memory in order, whatever a gradient's strides.
+        gradients = [g.contiguous() for g in torch.autograd.grad(loss, self._parameters)]
+        with torch.no_grad():
+            adam(
+                self._parameters,
+                gradients,
+                self._means,
+                self._squares,
+                [],
+                self._steps,
+                fused=True,
+                amsgrad=False,
+                beta1=self._betas[0],
+                beta2=self._betas[1],
+                lr=self._settings.learning_rate,
+                weight_decay=self._settings.weight_decay,
+                eps=1e-8,
+                maximize=False,
+            )
+
 
 S = TypeVar("S", bound=TrainingSettings)
 

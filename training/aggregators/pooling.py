@@ -1,20 +1,71 @@
 """Pool the tiles into one vector, standardise it, and fit a logistic regression."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY
+from itertools import chain
 from typing import ClassVar
 
 import numpy as np
 from pydantic import PositiveFloat
 from scipy.special import softmax
 
-from eigenslide.store.settings import settings
-from eigenslide.training.aggregators.bags import Array, blocks, project
+from eigenslide.core.arrays import Array, blocks, project
+from eigenslide.core.errors import InputError
+from eigenslide.core.settings import settings
 from eigenslide.training.aggregators.base import Aggregator, Bags, Labels
-from eigenslide.training.aggregators.scaling import usable_scale
 from eigenslide.training.aggregators.summaries import Max, Mean
-from eigenslide.training.aggregators.weighting import as_table, class_weights
+
+_MOST_PATIENTS = 512
+
+
+def tile_scaling(
+    bags: Bags, moments: Callable[[Array], tuple[Array, Array]], rng: np.random.Generator
+) -> tuple[Array, Array]:
+    """Pool each bag's mean and variance, so that a large bag counts no more than a small one."""
+    patients = rng.permutation(len(bags))[:_MOST_PATIENTS].tolist()
+    sums = sum(_raw_moments(*moments(bags[patient][0])) for patient in patients)
+    centre, square = np.asarray(sums) / len(patients)
+    return centre, usable_scale(centre, square - centre**2)
+
+
+def _raw_moments(mean: Array, variance: Array) -> Array:
+    mean = mean.astype(np.float64)
+    return np.stack([mean, variance + mean**2])
+
+
+def usable_scale(centre: Array, variance: Array) -> Array:
+    """Standard deviations, kept from magnifying features that barely vary in training.
+
+    Such a feature, a nearly dead ReLU for one, would swamp the rest in a new patient.
+    """
+    deviation = np.sqrt(np.maximum(variance, 0))
+    varies = deviation > np.abs(centre) * np.finfo(np.float32).eps
+    if not varies.any():
+        return np.ones_like(deviation)
+    typical = np.median(deviation[varies])
+    floor = np.where(varies, typical / 100, np.maximum(typical, np.abs(centre)))
+    return np.asarray(np.maximum(deviation, floor))
+
+
+def class_weights(labels: Labels, n_classes: int) -> Array:
+    """Inverse class frequencies, scaled so that the average patient weighs 1."""
+    counts = np.bincount(labels, minlength=n_classes)
+    if not counts.all():
+        raise InputError(
+            f"every class needs a training patient, but the counts are {counts.tolist()}; "
+            "use fewer folds or merge the rare classes"
+        )
+    return np.asarray(counts.sum() / (n_classes * counts))
+
+
+def as_table(bags: Bags, labels: Labels, weights: Array) -> tuple[Array, Array, Array]:
+    """Stack one-vector summaries: rows, their labels, and their shares of the class's weight."""
+    counts = np.array([len(summaries) for summaries in bags])
+    row_type = np.dtype((np.float32, len(bags[0][0])))
+    rows = np.fromiter(chain.from_iterable(bags), row_type, count=counts.sum())
+    shares = weights[np.asarray(labels)] / counts
+    return rows, np.repeat(labels, counts), np.repeat(shares, counts)
 
 
 @settings

@@ -1,10 +1,11 @@
-"""Finding an aggregator by name, without importing the others."""
+"""Finding an aggregator by name, without importing the others, and its settings as plain data."""
 
 from importlib.metadata import entry_points
 from pkgutil import resolve_name
 from typing import Any
 
-from eigenslide.store.errors import InputError
+from eigenslide.core.errors import InputError
+from eigenslide.core.settings import Frozen
 from eigenslide.training.aggregators.base import Aggregator
 
 ENTRY_POINT_GROUP = "eigenslide.aggregators"
@@ -16,19 +17,19 @@ DEFAULT_FOR_PIXELS = ("idh1",)
 BUILT_IN = {
     "mean": "pooling:MeanPooling",
     "max": "pooling:MaxPooling",
-    "cimil": "cimil:Cimil",
-    "anchored": "anchored:Anchored",
+    "cimil": "eigenvectors:Cimil",
+    "anchored": "eigenvectors:Anchored",
     "abmil": "abmil:Abmil",
-    "clam": "clam:Clam",
-    "dsmil": "dsmil:Dsmil",
+    "clam": "abmil:Clam",
+    "dsmil": "top_tiles:Dsmil",
     "transmil": "transmil:Transmil",
-    "varmil": "varmil:Varmil",
-    "chowder": "chowder:Chowder",
+    "varmil": "abmil:Varmil",
+    "chowder": "top_tiles:Chowder",
     "idh1": "idh1:Idh1",
     "counting": "rules:Counting",
     "averaging": "rules:Averaging",
     "mag": "mag:Mag",
-    "constant": "constant:Constant",
+    "constant": "rules:Constant",
 }
 
 
@@ -73,3 +74,13 @@ def _import_path(name: str) -> str:
             "or give your own as module:Class"
         )
     return installed[name]
+
+
+class Configuration(Frozen):
+    aggregator: str
+    settings: dict[str, Any]
+
+    def build(self, width: int, n_classes: int) -> Aggregator[Any]:
+        """An aggregator that is yet to be fitted."""
+        kind = aggregator_class(self.aggregator)
+        return kind(kind.configure(self.settings), width=width, n_classes=n_classes)

@@ -1,14 +1,19 @@
-"""The two fixed rules on tile probabilities that Pang et al. (2022) compare MAg with."""
+"""Aggregators that learn nothing: counting and averaging (Pang et al., 2022), and a constant."""
 
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
 
-from eigenslide.store.settings import settings
-from eigenslide.training.aggregators.bags import Array
+from eigenslide.core.arrays import Array
+from eigenslide.core.settings import settings
 from eigenslide.training.aggregators.base import Aggregator, Bags, Labels, Takes
-from eigenslide.training.aggregators.summaries import MeanProbability, Votes, class_probabilities
+from eigenslide.training.aggregators.summaries import (
+    Mean,
+    MeanProbability,
+    Votes,
+    class_probabilities,
+)
 
 
 @settings
@@ -61,3 +66,20 @@ class Averaging(FixedRule):
     @property
     def summary(self) -> MeanProbability:
         return MeanProbability()
+
+
+class Constant(FixedRule):
+    """Gives every class the same probability, whatever the tiles hold."""
+
+    name = "constant"
+    takes = "features"
+
+    @property
+    def summary(self) -> Mean:
+        return Mean()
+
+    def predict(self, summaries: Sequence[Array]) -> Array:
+        return np.full((len(summaries), self.n_classes), 1 / self.n_classes)
+
+    def tile_scores(self, features: Array, *, class_index: int = 1) -> Array:
+        return np.zeros(len(features))

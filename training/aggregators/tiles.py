@@ -8,14 +8,17 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from eigenslide.store.settings import settings
-from eigenslide.training.aggregators.arithmetic import step_dtype
-from eigenslide.training.aggregators.bags import Array, canonical_order
+from eigenslide.core.arrays import Array, canonical_order
+from eigenslide.core.settings import settings
 from eigenslide.training.aggregators.base import Bags
-from eigenslide.training.aggregators.loop import TrainingSettings, Units
 from eigenslide.training.aggregators.network import Blocks, each
-from eigenslide.training.aggregators.neural import NeuralAggregator
-from eigenslide.training.aggregators.scaling import tile_scaling
+from eigenslide.training.aggregators.neural import (
+    NeuralAggregator,
+    TrainingSettings,
+    Units,
+    step_dtype,
+)
+from eigenslide.training.aggregators.pooling import tile_scaling
 from eigenslide.training.aggregators.summaries import Tiles
 
 TileCount = Annotated[int, Field(ge=1, le=1_000_000)]

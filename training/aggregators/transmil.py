@@ -15,10 +15,10 @@ import torch
 from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn
 
-from eigenslide.store.settings import settings
-from eigenslide.training.aggregators.bags import Array, project
-from eigenslide.training.aggregators.loop import Rate, Units
+from eigenslide.core.arrays import Array, project
+from eigenslide.core.settings import settings
 from eigenslide.training.aggregators.network import Blocks, Network, joined
+from eigenslide.training.aggregators.neural import Rate, Units
 from eigenslide.training.aggregators.tiles import TileAggregator, TileCount, TileSettings
 
 _HEADS = 8

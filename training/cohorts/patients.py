@@ -1,14 +1,19 @@
-"""Which patient each row of a table is about, and one value for each patient."""
+"""Which patient each row of a table is about, with their slides and clinical values.
+
+CLAM lists them in the label table (`case_id`, `slide_id`), and STAMP in a second table
+(`PATIENT`, `FILENAME`).
+"""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from eigenslide.store.errors import InputError, some_of
-from eigenslide.store.identifiers import patient_id_of, tcga_barcode
-from eigenslide.store.table_layout import name_key
-from eigenslide.store.tables import Table
+from eigenslide.core.errors import InputError, some_of
+from eigenslide.core.identifiers import IdIndex, patient_id_of, tcga_barcode
+from eigenslide.core.table_files import name_key
+from eigenslide.core.tables import Table, is_missing, read_table
+from eigenslide.training.cohorts.spellings import side_of, usual_spellings
 
 T = TypeVar("T")
 
@@ -123,3 +128,94 @@ def group_by_patient(table: Table, id_column: str) -> Patients:
         rows.setdefault(patient, []).append(index)
     without_id = rows.pop("", [])
     return Patients(table, id_column, dict(sorted(rows.items())), without_id)
+
+
+def read_texts(patients: Patients, column: str) -> dict[str, str]:
+    """Each patient's value in its usual spelling. Patients without one are absent."""
+    cells = patients.table.cells(column)
+    usual = {c: None if is_missing(c) else text for c, text in usual_spellings(cells).items()}
+    return patients.merge(column, [usual[cell] for cell in cells])
+
+
+def read_sides(patients: Patients, column: str) -> dict[str, str]:
+    """Each patient's side. Patients without one are absent."""
+    cells = patients.table.cells(column)
+    sides: dict[str, str | None] = {}
+    unknown: dict[str, int] = {}
+    for row in sorted(row for rows in patients.rows.values() for row in rows):
+        if cells[row] not in sides:
+            try:
+                sides[cells[row]] = side_of(cells[row])
+            except KeyError:
+                unknown.setdefault(cells[row], row)
+    if unknown:
+        raise InputError(
+            f"{patients.table.where(min(unknown.values()))}: column {column!r} has "
+            f"{some_of(unknown, most=12)}, which is no colorectal site that is known here; "
+            "write left, right or unknown, a site such as 'sigmoid colon', or an ICD-O code"
+        )
+    return patients.merge(column, [sides.get(cell) for cell in cells])
+
+
+class ClinicalValues(Mapping[str, str | None]):
+    """Values by patient. An id is found in any spelling that fits only one patient."""
+
+    def __init__(self, values: Mapping[str, str | None]) -> None:
+        self._values = values
+        self._index = IdIndex(values)
+
+    def __getitem__(self, patient_id: str) -> str | None:
+        found = self._index.candidates(patient_id_of(patient_id))
+        if len(found) != 1:
+            raise KeyError(patient_id)
+        return self._values[found[0]]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+
+def read_clinical(
+    table_uri: str, *, column: str, sides: bool, id_column: str | None = None
+) -> Mapping[str, str | None]:
+    """Every patient's side, or text, from one column. None where it is unknown."""
+    table = read_table(table_uri, wanted=[column, *([id_column] if id_column else ID_COLUMNS)])
+    column = table.column(column)
+    patients = group_by_patient(table, find_id_column(table, named=id_column, taken=[column]))
+    values = (read_sides if sides else read_texts)(patients, column)
+    return ClinicalValues({patient: values.get(patient) for patient in patients.rows})
+
+
+def read_slide_names(patients: Patients, slide_table: str | None) -> dict[str, tuple[str, ...]]:
+    """Each patient's slides by name. Empty when the tables don't list slides."""
+    if slide_table is None:
+        column = patients.table.find(*SLIDE_COLUMNS)
+        return {} if column in (None, patients.id_column) else _names(patients, str(column))
+
+    table = read_table(slide_table, wanted=(patients.id_column, *ID_COLUMNS, *SLIDE_COLUMNS))
+    column = table.find(*SLIDE_COLUMNS, "file", "path")
+    if column is None:
+        raise InputError(
+            f"{table.source} has no column of slides; name it 'slide_id' or 'FILENAME'"
+        )
+    if not any(map(str.strip, table.cells(column))):
+        raise InputError(f"{table.source} lists no slides in {column!r}; add a row for each")
+    id_column = find_id_column(table, named=table.find(patients.id_column), taken=[column])
+    known = IdIndex(patients.rows)
+    names: dict[str, tuple[str, ...]] = {}
+    for spelling, slides in _names(group_by_patient(table, id_column), column).items():
+        found = known.candidates(spelling)
+        patient = found[0] if len(found) == 1 else spelling
+        names[patient] = names.get(patient, ()) + slides
+    return names
+
+
+def _names(patients: Patients, column: str) -> dict[str, tuple[str, ...]]:
+    """STAMP's file names may start with folders, which slide ids don't have."""
+    cells = [re.sub(r".*[/\\](?=.*\.\w+$)", "", c.strip()) for c in patients.table.cells(column)]
+    return {
+        patient: tuple(sorted({cells[row] for row in rows} - {""}))
+        for patient, rows in patients.rows.items()
+    }

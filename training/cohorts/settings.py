@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY
 from typing import Annotated, Literal
 
-from eigenslide.store.settings import Location, OneOrMore, WorkspaceSettings, settings
+from eigenslide.core.settings import Location, OneOrMore, WorkspaceSettings, settings
 
 SlideType = Literal["diagnostic", "frozen", "normal", "all"]
 

@@ -6,7 +6,7 @@ frozen sections of normal tissue. Slides without a TCGA barcode are of no kind, 
 
 from collections.abc import Iterable
 
-from eigenslide.store.identifiers import tcga_barcode
+from eigenslide.core.identifiers import tcga_barcode
 from eigenslide.training.cohorts.settings import SlideType
 
 _PREFERRED: tuple[SlideType, ...] = ("diagnostic", "frozen", "normal")

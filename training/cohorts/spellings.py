@@ -1,11 +1,18 @@
-"""The many ways in which tables spell one value."""
+"""The many ways in which tables spell one value: labels, numbers, splits and tumour sides.
+
+Right is the caecum to the hepatic flexure, and left the splenic flexure to the rectum. The
+transverse colon, and a site that isn't specified, have no side.
+"""
 
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
+from typing import Literal
 
-from eigenslide.training.cohorts.cohort import Split
+from eigenslide.core.tables import is_missing
+
+Split = Literal["train", "val", "test"]
 
 _SYNONYMS = {
     **dict.fromkeys(("y", "true"), "yes"),
@@ -19,6 +26,25 @@ SPLITS: dict[str, Split] = {
     **dict.fromkeys(("val", "valid", "validate", "validation", "dev", "tune", "tuning"), "val"),
     **dict.fromkeys(("test", "testing", "te", "tst", "holdout", "hold out", "held out"), "test"),
 }
+
+_SITES: dict[str | None, str] = {
+    "right": "right, r, rt, rcc, proximal, cecum, caecum, coecum, cecal, caecal, ileocecal,"
+    " ileocaecal, ileocecal valve, ileocaecal valve, ascending, ascendens, hepatic,"
+    " hepatic flexure, right flexure, right colic flexure, c180, c182, c183",
+    "left": "left, l, lt, lcc, distal, splenic, splenic flexure, left flexure, left colic flexure,"
+    " descending, descendens, sigmoid, sigmoideum, sigma, rectosigmoid, recto sigmoid,"
+    " rectosigmoideum, rectum, rectal, upper rectum, mid rectum, middle rectum, lower rectum,"
+    " c185, c186, c187, c19, c199, c20, c209",
+    None: ", transverse, transversum, proximal transverse, mid transverse, distal transverse,"
+    " appendix, overlapping, overlapping lesion, overlapping sites, both, multiple,"
+    " c18, c181, c184, c188, c189",
+}
+_SIDES = {site.strip(): side for side, sites in _SITES.items() for site in sites.split(",")}
+_FILLER = re.compile(
+    r"\b(colon|colorectal|hemicolon|large (bowel|intestine)|junction|sided?|of|the|nos"
+    r"|unspecified|malignant neoplasm|tumou?r|cancer)\b"
+)
+_ICD_CODE = re.compile(r"\b(c\d\d)[.,]?(\d?)\b")
 
 
 def value_key(cell: str) -> str:
@@ -52,3 +78,14 @@ def number_in(cell: str) -> float | None:
 def natural_order(text: str) -> list[tuple[int, str]]:
     """A sort key that puts `fold 2` before `fold 10`."""
     return [(len(part), part) if part.isdigit() else (0, part) for part in re.split(r"(\d+)", text)]
+
+
+def side_of(site: str) -> str | None:
+    """Give "left", "right" or None. Raises KeyError for a spelling that isn't known."""
+    if is_missing(site):
+        return None
+    text = site.casefold()
+    if codes := _ICD_CODE.findall(text):
+        sides = {_SIDES["".join(code)] for code in codes}
+        return sides.pop() if len(sides) == 1 else None
+    return _SIDES[" ".join(_FILLER.sub("", re.sub(r"[\W_]+", " ", text)).split())]

@@ -1,28 +1,93 @@
 """The verb `store delete`, which must know what the workspace made of the store's patients."""
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from pathlib import Path
 
-from eigenslide.store.erased import Erased, content_mark, patient_mark, slide_mark
-from eigenslide.store.errors import EigenslideError, InputError, some_of
+from eigenslide.core.errors import EigenslideError, InputError, some_of
+from eigenslide.core.identifiers import content_of, loose_id, patient_id_of
+from eigenslide.core.locations import is_remote, remove_folder
+from eigenslide.core.settings import Frozen, Workspace, verb
+from eigenslide.pipelines.encoders.finetuned import kept_in
 from eigenslide.store.feature_set import FeatureSet
 from eigenslide.store.feature_store import FeatureStore
-from eigenslide.store.identifiers import content_of
-from eigenslide.store.locations import remove_folder
-from eigenslide.store.recipe import Frozen
-from eigenslide.store.records import SlideRecord
-from eigenslide.store.settings import verb
-from eigenslide.store.upkeep.purge import Traces, remove_leftovers
+from eigenslide.store.ingest import Erased, content_mark, patient_mark, slide_mark
+from eigenslide.store.layout import SlideRecord
+from eigenslide.store.upkeep.clean import (
+    Traces,
+    Unwanted,
+    grouped_slides,
+    names_of,
+    remove_leftovers,
+    unwanted_in,
+)
 from eigenslide.store.upkeep.settings import DeleteSettings
-from eigenslide.store.upkeep.unwanted import Unwanted, grouped_slides, names_of, unwanted_in
-from eigenslide.store.workspace import Workspace
-from eigenslide.training.dependants import models_of, models_trained_on
-from eigenslide.training.erasure import remnants
-from eigenslide.training.erasure.documents import Editor
-from eigenslide.training.erasure.mentions import Mentions
-from eigenslide.training.erasure.records import Records
-from eigenslide.training.erasure.remnants import Remnant
+from eigenslide.training.erasure.mentions import Editor, Mentions
+from eigenslide.training.erasure.records import OWN_FOLDERS, Records, others_that_name
+from eigenslide.training.model.trained import fingerprint
+from eigenslide.training.registry.models import models_of, models_trained_on
 
 BySet = Mapping[FeatureSet, Sequence[SlideRecord]]
+
+
+class Remnant(Frozen):
+    what: str
+    where: list[str] = []
+    """Empty if eigenslide can't know."""
+
+
+def in_store(
+    left: Mapping[FeatureSet, Sequence[SlideRecord]], gone: Sequence[SlideRecord], erased: Unwanted
+) -> dict[str, list[str]]:
+    contents = {content_of(record.digest) for record in gone if record.digest}
+    patients = {patient_id_of(record.patient_id) for record in gone}
+    hashes = set(map(fingerprint, [*contents, *map(loose_id, patients)]))
+    return {
+        "The files that the slides came from": sorted({r.source for r in gone if r.source}),
+        "Slides with the same id, patient or content, which weren't asked for": [
+            f"{features.name}: {r.slide_id}"
+            for features, records in left.items()
+            for r in records
+            if erased.covers(r.slide_id, r.patient_id) or content_of(r.digest) in contents
+        ],
+        "Fine-tuned encoders and probes that learned from them, and keep hashes of their ids": [
+            *dict.fromkeys(_learners(list(left), hashes))
+        ],
+    }
+
+
+def in_workspace(
+    workspace: Workspace, mentions: Mentions, records: Records
+) -> dict[str, list[str]]:
+    spared = {workspace.root / name for name in OWN_FOLDERS} | {Path(workspace.store_uri).resolve()}
+    others = others_that_name(workspace, mentions, spared=spared)
+    outage = [records.outage] if records.outage else []
+    return {
+        "Your own files in the workspace that name them": list(map(str, others)),
+        "MLflow runs of other stores or of deleted sets that use these ids": records.foreign_runs,
+        "All that the tracking server holds; purge them again once it answers": outage,
+    }
+
+
+def listed(known: Mapping[str, list[str]], workspace: Workspace) -> list[Remnant]:
+    """Those of `known` that exist, and then those that may."""
+    unknown = [
+        "Clinical tables, manifests, exports, and files written with --out",
+        "The jobs of a server whose --jobs lies elsewhere, and other workspaces on this store",
+        "Backups, snapshots, and the logs of Ray and of servers outside the workspace",
+    ]
+    remnants = [Remnant(what=what, where=where) for what, where in known.items() if where]
+    if is_remote(workspace.store_uri):
+        what = "Earlier versions of objects, if the bucket keeps them"
+        remnants.append(Remnant(what=what, where=[workspace.store_uri]))
+    return remnants + [Remnant(what=what) for what in unknown]
+
+
+def _learners(sets: Sequence[FeatureSet], hashes: Set[str]) -> Iterator[str]:
+    for features in sets:
+        folds = features.recipe.folds
+        if folds and not hashes.isdisjoint([*folds.patients, *folds.slides]):
+            encoder = kept_in(features.store_uri, features.recipe)
+            yield encoder or f"feature set {features.name}"
 
 
 class Deleted(Frozen):
@@ -98,7 +163,7 @@ def _purge(
     )
 
     records = Records(workspace, editor, slides=slides, sets=store.names())
-    known = remnants.in_store(left, all_gone, Unwanted(slides, asked.patients))
+    known = in_store(left, all_gone, Unwanted(slides, asked.patients))
     try:
         models = [] if records.outage else _models(workspace, traces, all_gone, also=asked.patients)
     except EigenslideError as error:
@@ -117,7 +182,7 @@ def _purge(
     known["Patients of whom the store knows no slide; name any that it holds with --slide"] = (
         sorted(strangers)
     )
-    known |= remnants.in_workspace(workspace, editor.named, records)
+    known |= in_workspace(workspace, editor.named, records)
     return Deleted(
         slides={features.name: sorted(traces[features].slides) for features in gone},
         purged=True,
@@ -125,7 +190,7 @@ def _purge(
         models=models,
         files_rewritten=rewritten,
         files_removed=removed,
-        beyond_reach=remnants.listed(known, workspace),
+        beyond_reach=listed(known, workspace),
     )
 
 

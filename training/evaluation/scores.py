@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 from scipy.special import betaincinv
 
-from eigenslide.store.recipe import Frozen
-from eigenslide.training.aggregators.bags import Array
-from eigenslide.training.evaluation.metrics import Calls, Patients, measure
+from eigenslide.core.arrays import Array
+from eigenslide.core.settings import Frozen
+from eigenslide.training.tasks.metrics import Calls, Patients, measure
 
 INTERVAL_PERCENTILES = (2.5, 97.5)
 CHANCE = 0.5

@@ -1,21 +1,100 @@
-"""Decoding tiles in any order, on threads, ahead of the network."""
+"""The tiles that an epoch shows, decoded and augmented ahead of the network."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 
+import cv2
 import numpy as np
 
-from eigenslide.pipelines.embedding.tile_runs import FileRun, TileRun
-from eigenslide.store.errors import JobError
-from eigenslide.training.aggregators.bags import Array
-from eigenslide.training.finetuning.augmentation import RANDOM_VALUES, augment
-from eigenslide.training.finetuning.tile_pool import TilePool
+from eigenslide.core.arrays import Array
+from eigenslide.core.errors import JobError
+from eigenslide.pipelines.embedding.work import FileRun, TileRun
+
+RANDOM_VALUES = 9
+
+MOST_SHIFT_SHARE = 1 / 8
+MOST_COLOUR_CHANGE = 0.2
+"""Of brightness, contrast and saturation."""
+MOST_HUE_TURNS = 0.04
+
+_GREY = np.full((3, 3), 1 / 3)
+_ABOUT_GREY = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / np.sqrt(3)
 
 # A slide is opened once for all its tiles in a window, so a larger one opens fewer.
 _WINDOW_BYTES = 2**28
 _TILES_PER_TASK = 64
+
+
+def augment(tile: Array, random: Array, *, out: Array) -> None:
+    """`random` holds `RANDOM_VALUES` numbers from -1 to 1."""
+    side = len(tile)
+    moved = cv2.warpAffine(
+        tile,
+        _position(side, random[:5]),
+        (side, side),
+        flags=cv2.INTER_NEAREST,
+        borderMode=cv2.BORDER_REFLECT_101,
+    )
+    cv2.transform(moved, _colour(random[5:]), dst=out)
+
+
+def _position(side: int, random: Array) -> Array:
+    """One of a square's eight symmetries, and a shift by whole pixels, which blurs nothing."""
+    flips = np.diag(np.where(random[:2] < 0, -1.0, 1.0))
+    linear = flips[::-1] if random[2] < 0 else flips
+    centre = np.full(2, (side - 1) / 2)
+    shift = np.rint(random[3:] * MOST_SHIFT_SHARE * side)
+    return np.column_stack([linear, centre - linear @ centre + shift])
+
+
+def _colour(random: Array) -> Array:
+    brightness, contrast, saturation = 1 + MOST_COLOUR_CHANGE * random[:3]
+    angle = 2 * np.pi * MOST_HUE_TURNS * random[3]
+    turned = np.cos(angle) * (np.eye(3) - _GREY) + np.sin(angle) * _ABOUT_GREY
+    linear = brightness * contrast * (_GREY + saturation * turned)
+    return np.column_stack([linear, np.full(3, brightness * 127.5 * (1 - contrast))])
+
+
+@dataclass(frozen=True)
+class TilePool:
+    """Tiles are numbered through the slides, and a patient's slides are next to each other."""
+
+    runs: Sequence[TileRun]
+    sizes: Array
+    """Each patient's number of tiles."""
+    labels: Array
+    """Each patient's class."""
+
+    @cached_property
+    def slide_starts(self) -> Array:
+        return np.cumsum([0, *map(len, self.runs)])
+
+    @cached_property
+    def patient_starts(self) -> Array:
+        return np.cumsum([0, *self.sizes])
+
+    def labels_of(self, tiles: Array) -> Array:
+        return self.labels[np.searchsorted(self.patient_starts, tiles, "right") - 1]
+
+    def count(self, patients: Array, *, most_each: int) -> int:
+        return int(np.minimum(self.sizes[patients], most_each).sum())
+
+    def some_tiles(self, patients: Array, *, most_each: int, rng: np.random.Generator) -> Array:
+        """The tiles of the patients in a mask, or a random few of those who have many."""
+        starts, sizes = self.patient_starts[:-1][patients], self.sizes[patients]
+        chosen = [rng.choice(size, min(size, most_each), replace=False) for size in sizes.tolist()]
+        return np.concatenate([s + np.sort(c) for s, c in zip(starts, chosen, strict=True)])
+
+    def balanced(self, tiles: Array, *, count: int, rng: np.random.Generator) -> Array:
+        """`count` of these tiles, shuffled, equally many of each class and as varied as can be."""
+        labels = self.labels_of(tiles)
+        classes = np.unique(labels)
+        each = -(-count // len(classes))
+        drawn = [np.resize(rng.permutation(tiles[labels == c]), each) for c in classes]
+        return np.asarray(rng.permutation(np.concatenate(drawn))[:count])
 
 
 def batches(

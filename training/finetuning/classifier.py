@@ -1,13 +1,17 @@
-"""A backbone whose last blocks can be trained, under a linear head."""
+"""A backbone whose last blocks can be trained, under a linear head, and its checkpoints."""
 
+import io
+import pickle
 import re
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
 from timm.models import group_parameters
 from torch import Tensor, nn
 
-from eigenslide.pipelines.encoders.network import TileNetwork
+from eigenslide.core.locations import read_file, write_file
+from eigenslide.pipelines.encoders.build import TileNetwork
 
 
 class TileClassifier(nn.Module):
@@ -85,3 +89,29 @@ def _channels(network: TileNetwork, input_px: int) -> int:
 
 def _blank_tile(side_px: int) -> Tensor:
     return torch.zeros(1, side_px, side_px, 3, dtype=torch.uint8)
+
+
+@dataclass
+class Checkpoint:
+    step: int = 0
+    accuracies: list[float] = field(default_factory=list)
+    """Balanced tile accuracy on the validation patients after each epoch, if there are any."""
+    kept_epoch: int = 0
+    kept: dict[str, Tensor] = field(default_factory=dict)
+    resumable: dict[str, Any] = field(default_factory=dict)
+    """The latest weights and the optimiser's state. Empty once the fold is finished."""
+
+
+def save_checkpoint(checkpoint: Checkpoint, folder: str, fold: int) -> None:
+    content = io.BytesIO()
+    torch.save(vars(checkpoint), content)
+    write_file(f"{folder}/fold-{fold}.pt", content.getvalue())
+
+
+def load_checkpoint(folder: str, fold: int) -> Checkpoint:
+    """A fold without a readable checkpoint starts afresh."""
+    content = read_file(f"{folder}/fold-{fold}.pt") or b""
+    try:
+        return Checkpoint(**torch.load(io.BytesIO(content), "cpu", weights_only=True))
+    except (EOFError, OSError, RuntimeError, TypeError, ValueError, pickle.UnpicklingError):
+        return Checkpoint()

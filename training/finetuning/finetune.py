@@ -1,13 +1,18 @@
 """The verb `finetune`: from labelled slides to an encoder, its features and tile probabilities."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+from safetensors.torch import save
 
-from eigenslide.pipelines import finetuned_places as places
-from eigenslide.pipelines.cluster import connected, nodes
+from eigenslide.core.arrays import Array
+from eigenslide.core.errors import InputError, JobError, some_of
+from eigenslide.core.identifiers import short_hash
+from eigenslide.core.locations import read_file, remove_folder, write_file
+from eigenslide.core.progress import track
+from eigenslide.core.settings import Frozen, verb
 from eigenslide.pipelines.embed import (
     EmbedReport,
     embed_sources,
@@ -16,31 +21,117 @@ from eigenslide.pipelines.embed import (
     recipe_of,
     tiling_of,
 )
-from eigenslide.pipelines.embedding.selection import select
-from eigenslide.pipelines.embedding.tile_runs import TileRun
-from eigenslide.pipelines.embedding.work import Target
+from eigenslide.pipelines.embedding.planner import Todo, plan_slide, select
+from eigenslide.pipelines.embedding.work import Target, TileRun, blame
 from eigenslide.pipelines.encoders import encoder_for, resolve_encoder
-from eigenslide.pipelines.encoders.finetuned import PROBABILITIES
-from eigenslide.pipelines.shared_paths import require_shared_files, require_shared_store
-from eigenslide.store.errors import InputError
+from eigenslide.pipelines.encoders import finetuned as places
+from eigenslide.pipelines.encoders.finetuned import (
+    FILE_NAME,
+    PROBABILITIES,
+    joined,
+    metadata_of,
+    packed,
+)
+from eigenslide.pipelines.runtime.cluster import (
+    connected,
+    nodes,
+    require_shared_files,
+    require_shared_store,
+)
 from eigenslide.store.feature_store import FeatureStore, check_name
-from eigenslide.store.layout import short_hash
-from eigenslide.store.locations import remove_folder
-from eigenslide.store.recipe import Encoding
-from eigenslide.store.settings import verb
-from eigenslide.training.aggregators.bags import Array
-from eigenslide.training.cohorts.read import read_cohort
-from eigenslide.training.finetuning.division import divide, set_aside
-from eigenslide.training.finetuning.job import Job
-from eigenslide.training.finetuning.placement import place
-from eigenslide.training.finetuning.planning import plan_slides
-from eigenslide.training.finetuning.presets import Lesson, lesson_of
-from eigenslide.training.finetuning.probabilities import store_probabilities
-from eigenslide.training.finetuning.saving import FoldHistory, save_encoder, saved_history
+from eigenslide.store.layout import SlideRecord
+from eigenslide.store.recipe import Encoding, Folds, Tiling
+from eigenslide.training.data.cohort import read_cohort
+from eigenslide.training.data.dataset import Notes, Sample
+from eigenslide.training.data.splits import divide, remember, set_aside
+from eigenslide.training.finetuning.batches import TilePool
+from eigenslide.training.finetuning.classifier import load_checkpoint
+from eigenslide.training.finetuning.job import Job, Lesson, lesson_of, place
+from eigenslide.training.finetuning.probe import store_probabilities
 from eigenslide.training.finetuning.settings import FinetuneSettings
-from eigenslide.training.finetuning.tile_pool import TilePool
-from eigenslide.training.learned_folds import remember
-from eigenslide.training.sample import Notes, Sample
+
+_SLIDES_PER_TASK = 8
+
+Planned = tuple[SlideRecord, TileRun | None]
+
+_BACKBONE = "network.backbone."
+_HISTORY_FILE = "training.json"
+
+
+def plan_slides(todos: Sequence[Todo], tiling: Tiling) -> list[Planned]:
+    """Each slide's record, with its content's digest, and its tiles unless it can't be read."""
+    import ray
+
+    plan, planned = ray.remote(num_cpus=1)(_plan), []
+    groups = [todos[at : at + _SLIDES_PER_TASK] for at in range(0, len(todos), _SLIDES_PER_TASK)]
+    with track("Finding tiles", total=len(todos), unit="slides") as meter:
+        for group, task in [(group, plan.remote(group, tiling)) for group in groups]:
+            try:
+                planned += ray.get(task)
+            except ray.exceptions.WorkerCrashedError:
+                raise JobError(
+                    f"one of {some_of([r.slide_id for _, r in group], most=len(group))} crashes "
+                    "the reader; `eigenslide embed` names it, so that you can leave it out"
+                ) from None
+            meter.advance(len(group))
+    return planned
+
+
+def _plan(todos: Sequence[Todo], tiling: Tiling) -> list[Planned]:
+    planned: list[Planned] = []
+    for source, record in todos:
+        try:
+            piece, _ = plan_slide(source, record, tiling)
+        except Exception as error:
+            planned.append((blame(record, error), None))
+        else:
+            state = "done" if len(piece.run) else "no tissue"
+            planned.append((piece.record.model_copy(update={"state": state}), piece.run))
+    return planned
+
+
+class FoldHistory(Frozen):
+    training_patients: int
+    validation_patients: int
+    accuracies: list[float]
+    """Balanced tile accuracy on the validation patients after each epoch. It chose the epoch."""
+    kept_epoch: int
+
+
+class _History(Frozen):
+    folds: list[FoldHistory]
+
+
+def save_encoder(job: Job, memory: Folds, folder: str) -> list[FoldHistory]:
+    checkpoints = [load_checkpoint(job.folder, fold) for fold in range(job.n_folds)]
+    kept = [checkpoint.kept for checkpoint in checkpoints]
+    heads = np.stack([np.column_stack([each["head.weight"], each["head.bias"]]) for each in kept])
+    frozen = job.classifier().network.backbone.state_dict()
+    trained = [
+        {k.removeprefix(_BACKBONE): v for k, v in each.items() if k.startswith(_BACKBONE)}
+        for each in kept
+    ]
+    state = {name: weight.contiguous().clone() for name, weight in joined(frozen, trained).items()}
+    folds = memory.model_copy(update={"heads": packed(heads)})
+    encoding = job.backbone.model_copy(update={"folds": folds})
+    write_file(f"{folder}/{FILE_NAME}", save(state, metadata_of(encoding)))
+    history = [
+        FoldHistory(
+            training_patients=job.training[fold].sum(),
+            validation_patients=job.validation[fold].sum(),
+            accuracies=checkpoint.accuracies,
+            kept_epoch=checkpoint.kept_epoch,
+        )
+        for fold, checkpoint in enumerate(checkpoints)
+    ]
+    write_file(f"{folder}/{_HISTORY_FILE}", _History(folds=history).model_dump_json().encode())
+    return history
+
+
+def saved_history(folder: str) -> list[FoldHistory] | None:
+    """None until the encoder is saved."""
+    content = read_file(f"{folder}/{_HISTORY_FILE}")
+    return None if content is None else _History.model_validate_json(content).folds
 
 
 class FinetuneReport(EmbedReport):

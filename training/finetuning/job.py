@@ -1,15 +1,66 @@
-"""All that the folds' networks depend on. Test patients are no part of it."""
+"""What a fine-tuning run is: its settings and presets, its patients, and its workers."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
 
-from eigenslide.pipelines.encoders.build import build_network
-from eigenslide.pipelines.encoders.network import TileNetwork
+from eigenslide.core.arrays import Array
+from eigenslide.core.errors import InputError
+from eigenslide.pipelines.encoders.build import TileNetwork, build_network
+from eigenslide.pipelines.runtime.cluster import Node
 from eigenslide.store.recipe import Encoding
-from eigenslide.training.aggregators.arithmetic import Precision
-from eigenslide.training.aggregators.bags import Array
+from eigenslide.training.aggregators.neural import Precision
+from eigenslide.training.finetuning.batches import TilePool
 from eigenslide.training.finetuning.classifier import TileClassifier
-from eigenslide.training.finetuning.presets import Lesson
-from eigenslide.training.finetuning.tile_pool import TilePool
+from eigenslide.training.finetuning.settings import FinetuneSettings
+
+EVERY = 2**31
+
+_MOST_CPUS_PER_GPU = 16
+_LEAST_TILES_PER_WORKER = 2
+
+
+@dataclass(frozen=True)
+class Lesson:
+    encoder: tuple[str, ...] = ()
+    pooling: str | None = None
+    input_px: int | None = None
+    blocks: int = 2
+    epochs: int = 5
+    batch_size: int = 32
+    learning_rate: float = 1e-4
+    tiles_per_patient: int = 500
+    validation_share: float = 0.15
+    seed: int = 0
+
+
+_PAPERS = Lesson(input_px=224, tiles_per_patient=EVERY)
+_MAG = replace(_PAPERS, blocks=EVERY, epochs=40)
+
+# Hezi et al. give no epochs, batch size or rate for the tile classifier, so ours stand in. Pang et
+# al. name only the families of EfficientNet and ResNeXt-101.
+PRESETS = {
+    "cimil-crc": replace(
+        _PAPERS, encoder=("tf_efficientnet_b7.ra_in1k",), blocks=7, pooling="none"
+    ),
+    "mag-resnet18": replace(_MAG, encoder=("resnet18.tv_in1k",)),
+    "mag-mobilenetv2": replace(_MAG, encoder=("mobilenetv2_100.ra_in1k",)),
+    "mag-efficientnet": replace(_MAG, encoder=("efficientnet_b0.ra_in1k",)),
+    "mag-dpn131": replace(_MAG, encoder=("dpn131.mx_in1k",)),
+    "mag-resnext101": replace(_MAG, encoder=("resnext101_32x8d.tv_in1k",)),
+}
+
+
+def lesson_of(settings: FinetuneSettings) -> Lesson:
+    if settings.preset is not None and settings.preset not in PRESETS:
+        raise InputError(f"there is no preset {settings.preset!r}; there are {', '.join(PRESETS)}")
+    given = {field.name: getattr(settings, field.name) for field in fields(Lesson)}
+    lesson = replace(
+        PRESETS[settings.preset] if settings.preset else Lesson(),
+        **{name: value for name, value in given.items() if value not in (None, ())},
+    )
+    if not lesson.encoder:
+        raise InputError("name the backbone with --encoder, such as resnet18, or pass --preset")
+    return lesson
 
 
 @dataclass(frozen=True)
@@ -47,3 +98,32 @@ class Job:
             blocks=self.lesson.blocks,
             n_classes=self.n_classes,
         )
+
+
+@dataclass(frozen=True)
+class Placement:
+    workers: int
+    cpus: int
+    gpu: bool
+
+
+def place(nodes: Sequence[Node], *, workers: int | None, device: str, batch_size: int) -> Placement:
+    """Give each worker the most cores with which all of them fit. Ray would wait for ever."""
+    gpu = device == "cuda" or (device == "auto" and any(node.gpus for node in nodes))
+
+    def room(cpus: int) -> int:
+        return sum(int(min(n.cpus // cpus, n.gpus) if gpu else n.cpus // cpus) for n in nodes)
+
+    most = batch_size // _LEAST_TILES_PER_WORKER
+    workers = workers or (max(1, min(room(1), most)) if gpu else 1)
+    if workers > room(1):
+        raise InputError(
+            f"the cluster has room for {room(1)} workers with a {'GPU' if gpu else 'core'} each, "
+            f"not {workers}; lower --workers" + (", or pass --device cpu" if gpu else "")
+        )
+    if workers > most:
+        raise InputError(
+            f"{batch_size} tiles are too few for {workers} workers; raise --batch-size"
+        )
+    limit = _MOST_CPUS_PER_GPU if gpu else int(max(node.cpus for node in nodes))
+    return Placement(workers, max(c for c in range(1, limit + 1) if room(c) >= workers), gpu)

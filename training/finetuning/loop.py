@@ -13,11 +13,11 @@ from torch import Tensor, distributed, nn
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
-from eigenslide.store.errors import InputError
-from eigenslide.training.aggregators.arithmetic import denormals_flushed, has_native_bf16
-from eigenslide.training.aggregators.bags import Array
+from eigenslide.core.arrays import Array
+from eigenslide.core.errors import InputError
+from eigenslide.training.aggregators.neural import denormals_flushed, has_native_bf16
 from eigenslide.training.finetuning.batches import batches
-from eigenslide.training.finetuning.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
+from eigenslide.training.finetuning.classifier import Checkpoint, load_checkpoint, save_checkpoint
 from eigenslide.training.finetuning.job import Job
 
 CHECKPOINT_EVERY_S = 120

@@ -1,30 +1,73 @@
 """The verb `probe`: a logistic regression on stored tile vectors, for each fold."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from eigenslide.pipelines.encoders.heads import packed
-from eigenslide.pipelines.finetuned_places import probabilities_name
+from eigenslide.core.arrays import Array
+from eigenslide.core.errors import InputError
+from eigenslide.core.identifiers import short_hash
+from eigenslide.core.progress import track
+from eigenslide.core.settings import verb
+from eigenslide.pipelines.encoders.finetuned import (
+    first_kept_class,
+    heads_of,
+    packed,
+    probabilities_name,
+    tile_probabilities,
+)
 from eigenslide.store import layout
-from eigenslide.store.errors import InputError
 from eigenslide.store.feature_set import FeatureSet
 from eigenslide.store.feature_store import FeatureStore, check_name
-from eigenslide.store.progress import track
-from eigenslide.store.records import IngestReport, SlideRecord
-from eigenslide.store.settings import verb
-from eigenslide.training.aggregators.bags import Array
+from eigenslide.store.ingest import Offer, Slide, ingest
+from eigenslide.store.layout import IngestReport, SlideRecord
+from eigenslide.store.recipe import Folds, Recipe
 from eigenslide.training.aggregators.pooling import MeanPooling, PoolingSettings
-from eigenslide.training.cohorts.read import read_cohort
-from eigenslide.training.finetuning.division import divide
-from eigenslide.training.finetuning.probabilities import store_probabilities
+from eigenslide.training.data.bags import narrowed_bag
+from eigenslide.training.data.cohort import read_cohort
+from eigenslide.training.data.dataset import Notes, Sample
+from eigenslide.training.data.splits import divide, remember
 from eigenslide.training.finetuning.settings import ProbeSettings
-from eigenslide.training.learned_folds import remember
-from eigenslide.training.sample import Notes, Sample
 
 MOST_TILES_PER_PATIENT = 256
 MOST_VALUES = 2**25
+
+
+def store_probabilities(features: FeatureSet, folds: Folds, name: str) -> IngestReport:
+    """Apply each fold's head to every slide that the set `name` lacks."""
+    recipe = _recipe(features.recipe, folds)
+    target = FeatureStore(features.store_uri).create(name, recipe)
+    blocks = features.recipe.width // features.recipe.fold_width
+    classify = partial(tile_probabilities, heads=heads_of(folds), blocks=blocks)
+
+    def read(record: SlideRecord) -> Slide:
+        if not record.tiles:
+            return Slide(record, np.empty((0, recipe.width)), np.empty((0, 2), np.int32))
+        bag = narrowed_bag(features, [record.slide_id], classify)
+        return Slide(record, bag.features, bag.coords)
+
+    # A slide is done again when its stamp changes, and vectors may change under the source's own.
+    records = [
+        record.model_copy(update={"stamp": short_hash(record.digest, record.tiles)})
+        for record in features.slides()
+        if record.state != "failed"
+    ]
+    known = {record.slide_id: record for record in target.slides()}
+    return ingest(Offer(recipe, records, read), target, known, may_move=True)
+
+
+def _recipe(source: Recipe, folds: Folds) -> Recipe:
+    n_classes = len(folds.classes)
+    return Recipe(
+        width=folds.count * (n_classes - first_kept_class(n_classes)),
+        tiling=source.tiling,
+        encoding=source.encoding and source.encoding.model_copy(update={"folds": folds}),
+        imported=source.imported,
+        holds="probabilities",
+        probe=None if source.encoding else folds,
+    )
 
 
 class ProbeReport(IngestReport):

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from eigenslide.core.settings import Location, OneOrMore, WorkspaceSettings, settings
 from eigenslide.pipelines.settings import RecipeSettings
-from eigenslide.store.settings import Location, OneOrMore, WorkspaceSettings, settings
 from eigenslide.training.cohorts.settings import LabelSettings
 
 

@@ -23,12 +23,11 @@ from ray import train
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 
-from eigenslide.store.errors import EigenslideError, JobError
-from eigenslide.store.locations import filesystem, read_file, write_file
-from eigenslide.store.progress import track
-from eigenslide.training.finetuning.job import Job
+from eigenslide.core.errors import EigenslideError, JobError
+from eigenslide.core.locations import filesystem, read_file, write_file
+from eigenslide.core.progress import track
+from eigenslide.training.finetuning.job import Job, Placement
 from eigenslide.training.finetuning.loop import train_fold
-from eigenslide.training.finetuning.placement import Placement
 
 RESTARTS_AFTER_A_CRASH = 2
 _PROGRESS_EVERY_S = 2

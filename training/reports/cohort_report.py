@@ -1,28 +1,33 @@
 """The verb `store report`."""
 
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import simplejpeg
 from matplotlib.axes import Axes
 
-from eigenslide.pipelines.slides.resampling import shrink
+from eigenslide.core.errors import some_of
+from eigenslide.core.identifiers import content_of
+from eigenslide.core.locations import read_file, write_file
+from eigenslide.core.settings import Frozen, Workspace, verb
+from eigenslide.pipelines.slides.reader import shrink
 from eigenslide.store.feature_set import FeatureSet
 from eigenslide.store.feature_store import FeatureStore
-from eigenslide.store.locations import read_file, write_file
-from eigenslide.store.masks import mask_uri
-from eigenslide.store.recipe import Frozen
-from eigenslide.store.records import SlideRecord
-from eigenslide.store.settings import verb
+from eigenslide.store.layout import SlideRecord
+from eigenslide.store.sidecars import mask_uri
 from eigenslide.store.upkeep.settings import ReportSettings
-from eigenslide.store.workspace import Workspace
-from eigenslide.training.model_card import input_of
-from eigenslide.training.reports.charts import chart
-from eigenslide.training.reports.outliers import outliers
-from eigenslide.training.reports.page import Grid, Picture, jpeg_uri, render
+from eigenslide.training.registry.models import input_of
+from eigenslide.training.reports.page import Grid, Picture, chart, jpeg_uri, render
+
+MOST_DEVIATIONS = 3.5
+"""From the median, in robust standard deviations (Iglewicz and Hoaglin 1993)."""
+
+_FEWEST_SLIDES = 8
+_MAD_PER_DEVIATION = 0.6745
+_MOST_INK_SHARE, _MOST_ENLARGEMENT = 0.1, 1.2
 
 MOST_LISTED = 10_000
 MASK_BYTES = 10_000_000
@@ -32,7 +37,56 @@ _BYTES_PER_PX = 0.3
 _READERS = 16
 
 
-class CohortReport(Frozen):
+def outliers(slides: Sequence[SlideRecord]) -> dict[str, list[str]]:
+    """The reasons, by slide id, for slides that have tiles."""
+    reasons = defaultdict(list)
+    for record, median in _far_out(slides, lambda record: record.tiles, least_factor=2):
+        reasons[record.slide_id].append(f"{record.tiles:,} tiles, where {median:,.0f} are usual")
+    for record, median in _far_out(slides, lambda record: record.mpp, least_factor=1.3):
+        reasons[record.slide_id].append(f"{record.mpp:.3g} µm/px, where {median:.3g} is usual")
+    copies = defaultdict(list)
+    for record in slides:
+        copies[content_of(record.digest)].append(record.slide_id)
+    for record in slides:
+        reasons[record.slide_id] += _faults(record)
+        if record.digest and len(alike := copies[content_of(record.digest)]) > 1:
+            others = some_of([other for other in alike[:4] if other != record.slide_id][:3])
+            reasons[record.slide_id].append(f"the same content as {others}")
+    return {slide_id: found for slide_id, found in sorted(reasons.items()) if found}
+
+
+def _far_out(
+    slides: Sequence[SlideRecord],
+    value_of: Callable[[SlideRecord], float | None],
+    *,
+    least_factor: float,
+) -> list[tuple[SlideRecord, float]]:
+    """Judged by ratio. In a uniform cohort, `least_factor` keeps small differences out."""
+    known = [(record, value) for record in slides if (value := value_of(record))]
+    if len(known) < _FEWEST_SLIDES:
+        return []
+    logs = np.log([value for _, value in known])
+    distances = np.abs(logs - np.median(logs))
+    limit = max(MOST_DEVIATIONS * np.median(distances) / _MAD_PER_DEVIATION, np.log(least_factor))
+    median = float(np.exp(np.median(logs)))
+    return [(known[row][0], median) for row in np.flatnonzero(distances > limit)]
+
+
+def _faults(record: SlideRecord) -> Iterator[str]:
+    quality = record.quality
+    if record.tiles_lost:
+        yield f"{record.tiles_lost:,} damaged tiles"
+    if (ink := quality.get("ink_mm2", 0)) > _MOST_INK_SHARE * quality.get("tissue_mm2", 0):
+        yield f"{ink:.2g} mm² of ink"
+    if (enlargement := quality.get("enlargement", 1)) > _MOST_ENLARGEMENT:
+        yield f"tiles enlarged {enlargement:.1f} times"
+    if quality.get("stain_normalised") == 0:
+        yield "its stain couldn't be estimated"
+    if record.mpp_filled_in:
+        yield "its pixel size came from --slide-mpp"
+
+
+class QualityReport(Frozen):
     features: str
     report: str
     counts: dict[str, int]
@@ -40,7 +94,7 @@ class CohortReport(Frozen):
 
 
 @verb(ReportSettings)
-def store_report(settings: ReportSettings) -> CohortReport:
+def store_report(settings: ReportSettings) -> QualityReport:
     """Write the page, and return its findings."""
     features = FeatureStore.of(settings).open(settings.features)
     slides = features.slides()
@@ -67,7 +121,7 @@ def store_report(settings: ReportSettings) -> CohortReport:
     )
     out = settings.out or str(Workspace.of(settings).folder("reports") / f"{features.name}.html")
     write_file(out, page)
-    return CohortReport(features=features.name, report=out, counts=counts, outliers=odd)
+    return QualityReport(features=features.name, report=out, counts=counts, outliers=odd)
 
 
 def _histograms(slides: Sequence[SlideRecord]) -> list[Picture]:

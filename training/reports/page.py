@@ -1,15 +1,40 @@
-"""Filling a template. Every value is escaped, and every picture lies inside the page."""
+"""Filling a template with escaped values, and with charts that lie inside the page."""
 
+import io
+import warnings
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import matplotlib
 import simplejpeg
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 
+from eigenslide.core.arrays import Array
 from eigenslide.pipelines.slides.reader import Pixels
 from eigenslide.training.evaluation.scores import TITLES, shown
+
+# Okabe and Ito's, which colour-blind readers can tell apart.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+MUTED = "#8a8f98"
+
+_LONGEST_LABEL = 32
+_STYLE: Any = {
+    "axes.prop_cycle": cycler(color=COLOURS),
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "font.size": 9,
+    "legend.edgecolor": "#dde1e6",
+    "svg.fonttype": "none",
+    "svg.hashsalt": "",
+    # A class may be named with dollar signs.
+    "text.parse_math": False,
+    "text.usetex": False,
+}
 
 
 class Picture(NamedTuple):
@@ -44,3 +69,31 @@ def data_uri(content: bytes, media_type: str) -> str:
 def jpeg_uri(pixels: Pixels, *, quality: int) -> str:
     content = simplejpeg.encode_jpeg(pixels, quality=quality, colorsubsampling="420")
     return data_uri(content, "image/jpeg")
+
+
+def chart(draw: Callable[[Axes], object], caption: str, *, x: str = "", y: str = "") -> Picture:
+    content = io.BytesIO()
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        # The browser draws the text, with its own fonts.
+        warnings.filterwarnings("ignore", "Glyph")
+        figure = Figure(figsize=(3.8, 3.2))
+        axes = figure.add_axes((0.16, 0.15, 0.81, 0.82), xlabel=x, ylabel=y)
+        draw(axes)
+        if named := [a for a in axes.get_children() if a.get_gid()]:
+            labels = [_printable(str(artist.get_gid())) for artist in named]
+            axes.legend(named, labels, fontsize=8)
+            for artist in named:
+                artist.set_gid("")
+        figure.savefig(content, format="svg", metadata={"Date": None, "Creator": None})
+    return Picture(data_uri(content.getvalue(), "image/svg+xml"), caption)
+
+
+def lines(series: Mapping[str, tuple[Array, Array]], axes: Axes, **style: Any) -> None:
+    """The name goes in `gid`, since Matplotlib hides a label that starts with an underscore."""
+    for name, (xs, ys) in series.items():
+        axes.plot(xs, ys, gid=name, **style)
+
+
+def _printable(label: str) -> str:
+    text = "".join(character if character.isprintable() else " " for character in label)
+    return text if len(text) <= _LONGEST_LABEL else f"{text[: _LONGEST_LABEL - 1]}…"

@@ -5,29 +5,31 @@ from typing import Any
 
 import numpy as np
 
-from eigenslide.pipelines.cluster import connected
-from eigenslide.store.errors import InputError
-from eigenslide.store.layout import short_hash
-from eigenslide.store.locations import absolute
-from eigenslide.store.settings import WorkspaceSettings, values_of, verb
-from eigenslide.store.tables import read_table
-from eigenslide.store.workspace import Workspace
-from eigenslide.training.evaluation.comparison import mcnemar, paired_t_test
+from eigenslide.core.errors import InputError
+from eigenslide.core.identifiers import short_hash
+from eigenslide.core.locations import absolute
+from eigenslide.core.settings import Workspace, WorkspaceSettings, values_of, verb
+from eigenslide.core.tables import read_table
+from eigenslide.pipelines.runtime.cluster import connected
 from eigenslide.training.finetuning.finetune import finetune
-from eigenslide.training.finetuning.presets import PRESETS, Lesson, lesson_of
+from eigenslide.training.finetuning.job import PRESETS, Lesson, lesson_of
 from eigenslide.training.finetuning.settings import FinetuneSettings, LessonSettings
-from eigenslide.training.reproduce.fold_models import FoldResult, judge_folds
-from eigenslide.training.reproduce.from_scores import (
+from eigenslide.training.reproduce.protocol import (
     PAPER_PATIENTS,
     SIDE_PRIOR,
+    Cell,
+    FoldResult,
+    Reproduction,
+    ResultTable,
     cimil_from_scores,
+    judge_folds,
     score_tables,
 )
-from eigenslide.training.reproduce.results import Cell, Reproduction, ResultTable
 from eigenslide.training.reproduce.settings import CimilCrcSettings
-from eigenslide.training.results import TuneReport
 from eigenslide.training.settings import TuneSettings
+from eigenslide.training.tasks.metrics import mcnemar, paired_t_test
 from eigenslide.training.tune import tune
+from eigenslide.training.tuning.results import TuneReport
 
 PAPER = "CIMIL-CRC (Hezi et al., 2024)"
 PRESET = "cimil-crc"

@@ -1,33 +1,39 @@
 """The verb `reproduce idh1`."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from eigenslide.pipelines.cluster import connected
+import numpy as np
+from sklearn.metrics import accuracy_score, precision_score, recall_score, roc_auc_score
+
+from eigenslide.core.errors import InputError, some_of
+from eigenslide.core.identifiers import short_hash
+from eigenslide.core.locations import absolute
+from eigenslide.core.progress import track
+from eigenslide.core.settings import Workspace, validated, values_of, verb
 from eigenslide.pipelines.embed import embed, encoders_of, find_slides, recipe_of, tiling_of
+from eigenslide.pipelines.runtime.cluster import connected
 from eigenslide.pipelines.settings import EmbedSettings, SlideSettings
-from eigenslide.store.errors import InputError, some_of
 from eigenslide.store.feature_store import FeatureStore
-from eigenslide.store.layout import short_hash
-from eigenslide.store.locations import absolute
-from eigenslide.store.progress import track
-from eigenslide.store.settings import validated, values_of, verb
-from eigenslide.store.workspace import Workspace
-from eigenslide.training.cohorts.cohort import Cohort
-from eigenslide.training.cohorts.read import read_cohort
-from eigenslide.training.problem import pose
-from eigenslide.training.reproduce import idh1_tables, image_table
-from eigenslide.training.reproduce.from_scores import PAPER_PATIENTS
-from eigenslide.training.reproduce.idh1_published import OTHER_ARCHITECTURES, Variant
+from eigenslide.training.aggregators.registry import Configuration
+from eigenslide.training.data.cohort import Cohort, read_cohort
+from eigenslide.training.data.dataset import Notes, Sample, sample_of
+from eigenslide.training.evaluation.scores import defined
+from eigenslide.training.reproduce import image_table
 from eigenslide.training.reproduce.image_table import ImageBags
-from eigenslide.training.reproduce.results import Reproduction, ResultTable
+from eigenslide.training.reproduce.protocol import PAPER_PATIENTS, Cell, Reproduction, ResultTable
 from eigenslide.training.reproduce.settings import Idh1Settings
-from eigenslide.training.sample import Notes, Sample, sample_of
-from eigenslide.training.search.ledger import Ledger, ledger_folder
-from eigenslide.training.search.run import run_search
-from eigenslide.training.search.space import configurations
 from eigenslide.training.settings import TuneSettings
+from eigenslide.training.tasks.metrics import Patients, discrimination
 from eigenslide.training.tune import tune
+from eigenslide.training.tuning.executors import run_search
+from eigenslide.training.tuning.fits import Fit, Ledger, ledger_folder
+from eigenslide.training.tuning.space import configurations, varied
+from eigenslide.training.tuning.spec import pose
+
+_COLUMNS = ("accuracy", "precision", "recall", "AUROC")
 
 REGION_PX = 1024
 NOTES = [
@@ -37,6 +43,112 @@ NOTES = [
     "folds are by patient, and a patient has one score.",
     "Architectures A to D are a reconstruction from the paper's text.",
 ]
+
+
+class Variant(NamedTuple):
+    patch_px: int
+    architecture: str
+    pooling: str
+
+    def cells(self) -> dict[str, Cell]:
+        return {name: str(value) for name, value in self._asdict().items()}
+
+
+class Figures(NamedTuple):
+    accuracy: float
+    precision: float
+    recall: float
+    auroc: float
+
+
+BY_PATCH_SIZE = {
+    Variant(32, "A", "mean"): Figures(0.7235, 0.7296, 0.8666, 0.77),
+    Variant(64, "B", "mean"): Figures(0.7574, 0.7763, 0.8446, 0.80),
+    Variant(128, "C", "mean"): Figures(0.7743, 0.7887, 0.8592, 0.83),
+    Variant(256, "C", "mean"): Figures(0.7859, 0.8194, 0.8314, 0.84),
+    Variant(512, "C", "mean"): Figures(0.7752, 0.8171, 0.8123, 0.84),
+    Variant(1024, "C", "mean"): Figures(0.7422, 0.7659, 0.8299, 0.81),
+    Variant(32, "A", "max"): Figures(0.7270, 0.7398, 0.8504, 0.77),
+    Variant(64, "B", "max"): Figures(0.7574, 0.7785, 0.8402, 0.81),
+    Variant(128, "C", "max"): Figures(0.7725, 0.7945, 0.8446, 0.83),
+    Variant(256, "C", "max"): Figures(0.7895, 0.8223, 0.8343, 0.84),
+    Variant(512, "C", "max"): Figures(0.7779, 0.8028, 0.8416, 0.84),
+    Variant(1024, "C", "max"): Figures(0.7458, 0.7873, 0.7977, 0.80),
+}
+
+# Table 5 names no pooling. Its row for C is Table 3's, so it is the mean.
+OTHER_ARCHITECTURES = {
+    Variant(256, "A", "mean"): Figures(0.7431, 0.7481, 0.8710, 0.81),
+    Variant(256, "B", "mean"): Figures(0.7618, 0.7862, 0.8358, 0.82),
+    Variant(256, "D", "mean"): Figures(0.7797, 0.8121, 0.8299, 0.84),
+}
+
+PUBLISHED = BY_PATCH_SIZE | OTHER_ARCHITECTURES
+
+
+def variant_of(configuration: Configuration) -> Variant:
+    return Variant(*(configuration.settings[name] for name in Variant._fields))
+
+
+def beside_the_paper(ledgers: Sequence[Ledger], *, title: str) -> ResultTable:
+    """A row for each network that was fitted or published."""
+    rows, fitted = [], set()
+    for ledger in ledgers:
+        for index in _complete(ledger):
+            fitted.add(variant := variant_of(ledger.job.configurations[index]))
+            rows.append(_names(ledger, index) | _cells(_figures(ledger, index), variant))
+    rows += [v.cells() | _cells(None, v) for v in PUBLISHED if v not in fitted]
+    return ResultTable(title=title, rows=rows)
+
+
+def tile_ranking(ledger: Ledger, images: ImageBags) -> ResultTable:
+    """Each image is scored in its whole bag, by the fold's network that never saw that bag."""
+    job, rows = ledger.job, []
+    for index in _complete(ledger):
+        aggregator, scores, truth = job.aggregator(index), [], []
+        for fold in range(job.n_folds):
+            aggregator.load_state(ledger.weights(Fit(index, fold)))
+            for patient in np.flatnonzero(job.folds == fold).tolist():
+                bag = job.features.bag_of_slides(job.sources[patient].slide_ids)
+                scores.append(aggregator.tile_scores(bag.features))
+                truth.append(images.positives_in(bag))
+        auroc = float(roc_auc_score(np.concatenate(truth), np.concatenate(scores)))
+        within = [roc_auc_score(t, s) for t, s in zip(truth, scores, strict=True) if t.std()]
+        mixed = float(np.mean(within)) if within else None
+        rows.append(_names(ledger, index) | {"all images": auroc, "within a bag": mixed})
+    return ResultTable(title="AUROC of tile scores against the images' own labels", rows=rows)
+
+
+def _complete(ledger: Ledger) -> list[int]:
+    job = ledger.job
+    return [i for i in range(len(job.configurations)) if len(ledger.folds_done(i)) == job.n_folds]
+
+
+def _names(ledger: Ledger, index: int) -> dict[str, Cell]:
+    configurations = ledger.job.configurations
+    names = [*Variant._fields, *varied(configurations, "idh1")]
+    return {name: str(configurations[index].settings[name]) for name in names}
+
+
+def _figures(ledger: Ledger, index: int) -> Figures:
+    """A patient is called positive at 0.5, as in the paper."""
+    job, probabilities = ledger.job, ledger.out_of_fold(index)
+    truth, called = np.repeat(job.labels, job.draws), probabilities[..., 1].ravel() >= 0.5
+    patients = Patients(job.labels, job.folds, np.zeros_like(job.labels))
+    return Figures(
+        accuracy=accuracy_score(truth, called),
+        precision=precision_score(truth, called, zero_division=np.nan),
+        recall=recall_score(truth, called),
+        auroc=discrimination(probabilities, patients)[0],
+    )
+
+
+def _cells(ours: Figures | None, variant: Variant) -> dict[str, Cell]:
+    cells: dict[str, Cell] = {}
+    for place, column in enumerate(_COLUMNS):
+        for prefix, figures in (("", ours), ("published ", PUBLISHED.get(variant))):
+            cells[prefix + column] = defined(figures[place]) if figures else None
+    return cells
 
 
 @verb(Idh1Settings)
@@ -111,9 +223,9 @@ def _protocol(
     report = tune(**values_of(searches[0], TuneSettings, report=False))
     ledgers = [_fitted(search) for search in searches]
     title = f"Out of fold, over {searches[0].folds} folds of {report.cv.patients:,} patients"
-    tables = [idh1_tables.beside_the_paper(ledgers, title=title)]
+    tables = [beside_the_paper(ledgers, title=title)]
     if images:
-        tables.append(idh1_tables.tile_ranking(ledgers[0], images))
+        tables.append(tile_ranking(ledgers[0], images))
     winner = (
         f"{report.model_uri} is {report.winner.label}. Corrected for having been chosen, its AUROC "
         f"is {report.cv.auroc:.3f}{' on bags of matched sizes' * report.cv.bag_sizes_matched}."
@@ -153,11 +265,11 @@ def _trial_run(searches: list[TuneSettings], sample: Sample) -> tuple[list[Resul
             aggregator.fit([[bag] for bag in bags], [0, 1], seed=searches[0].seed)
             aggregator.predict(bags)
             seconds = time.perf_counter() - started
-            rows.append(idh1_tables.variant_of(configuration).cells() | {"seconds": seconds})
+            rows.append(variant_of(configuration).cells() | {"seconds": seconds})
             meter.advance()
     tables = [
         ResultTable(title="Trial run: one epoch on two patients, and their prediction", rows=rows),
-        idh1_tables.beside_the_paper([], title="The paper's figures. There are none of ours"),
+        beside_the_paper([], title="The paper's figures. There are none of ours"),
     ]
     return tables, [
         f"{too_few}. Nothing was measured or registered; add patients, or lower --folds."

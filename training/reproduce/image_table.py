@@ -12,11 +12,11 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from PIL import Image
 
-from eigenslide.store.errors import InputError, some_of
-from eigenslide.store.locations import filesystem, write_file
-from eigenslide.store.records import Bag
-from eigenslide.store.tables import write_csv
-from eigenslide.store.unpacking import check_parquet
+from eigenslide.core.errors import InputError, some_of
+from eigenslide.core.locations import filesystem, write_file
+from eigenslide.core.tables import write_csv
+from eigenslide.core.unpacking import check_parquet
+from eigenslide.store.layout import Bag
 
 TARGET = "positive"
 _COLUMNS = {"bag": pa.string(), TARGET: pa.bool_(), "png": pa.large_binary()}

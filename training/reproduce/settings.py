@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from eigenslide.store.settings import Location, OneOrMore, WorkspaceSettings, settings
+from eigenslide.core.settings import Location, OneOrMore, WorkspaceSettings, settings
 from eigenslide.training.finetuning.settings import LessonSettings
 
 

@@ -1,7 +1,7 @@
 """The settings of the verbs that work on a whole study."""
 
+from eigenslide.core.settings import Location, WorkspaceSettings, settings
 from eigenslide.pipelines.settings import RecipeSettings
-from eigenslide.store.settings import Location, WorkspaceSettings, settings
 
 
 @settings

@@ -9,12 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eigenslide.pipelines.cluster import Node
-from eigenslide.pipelines.embedding.placement import place
-from eigenslide.pipelines.embedding.planner import pack
-from eigenslide.pipelines.embedding.streaming import Clock, Streamer
-from eigenslide.pipelines.embedding.tile_runs import FileRun
-from eigenslide.pipelines.embedding.work import Piece
+from eigenslide.pipelines.embedding.planner import pack, place
+from eigenslide.pipelines.embedding.work import FileRun, Piece
+from eigenslide.pipelines.embedding.worker import Clock, Streamer
+from eigenslide.pipelines.runtime.cluster import Node
 from eigenslide.pipelines.settings import SlideSettings
 from eigenslide.store import SlideRecord
 

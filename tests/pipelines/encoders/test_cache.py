@@ -3,7 +3,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from eigenslide.pipelines.encoders.cache import made_once, remembered
+from eigenslide.pipelines.encoders.weights import made_once, remembered
 
 DIES_HALFWAY = """
 import os

@@ -8,10 +8,10 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import save
 
+from eigenslide.core.errors import InputError
 from eigenslide.pipelines.encoders import encoder_for, resolve_encoder
 from eigenslide.pipelines.encoders.build import build_network
 from eigenslide.pipelines.encoders.fidelity import probe_tiles
-from eigenslide.store.errors import InputError
 
 COMMIT = "c" * 40
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from eigenslide.core.errors import InputError
 from eigenslide.pipelines.encoders import (
     load_encoder,
     openvino_convert,
@@ -17,7 +18,6 @@ from eigenslide.pipelines.encoders import (
     write_random_encoder,
 )
 from eigenslide.pipelines.encoders.fidelity import Probes, probe_tiles
-from eigenslide.store.errors import InputError
 
 WARM_START = """
 import json, sys

@@ -8,12 +8,16 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
+from eigenslide.core.errors import InputError
 from eigenslide.pipelines.encoders import load_encoder, resolve_encoder
 from eigenslide.pipelines.encoders.build import build_network
-from eigenslide.pipelines.encoders.class_token import ClassTokenBlock, skip_unused_tokens
 from eigenslide.pipelines.encoders.fidelity import probe_tiles
-from eigenslide.pipelines.encoders.winograd import WinogradConv, use_winograd
-from eigenslide.store.errors import InputError
+from eigenslide.pipelines.encoders.openvino_convert import (
+    ClassTokenBlock,
+    WinogradConv,
+    skip_unused_tokens,
+    use_winograd,
+)
 
 TILES = probe_tiles(32, count=3)
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}

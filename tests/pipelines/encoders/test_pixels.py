@@ -4,10 +4,10 @@ import sys
 import numpy as np
 import pytest
 
+from eigenslide.core.errors import InputError, SlideError
 from eigenslide.pipelines.encoders import resolve_encoder
-from eigenslide.store.errors import InputError, SlideError
+from eigenslide.store import Recipe
 from eigenslide.store.layout import storable
-from eigenslide.store.recipe import Recipe
 
 
 def test_pixels_pass_unchanged_and_without_torch():

@@ -10,9 +10,9 @@ import torch
 from pyarrow import fs
 from safetensors.torch import load_file, save_file
 
+from eigenslide.core.errors import InputError
+from eigenslide.core.locations import filesystem
 from eigenslide.pipelines.encoders import encoder_for, resolve_encoder, write_random_encoder
-from eigenslide.store.errors import InputError
-from eigenslide.store.locations import filesystem
 
 
 def test_a_local_folder_resolves_to_a_small_value(cnn_folder):

@@ -15,8 +15,8 @@ from slide_files import (
     write_tiff,
 )
 
+from eigenslide.core.errors import SlideError
 from eigenslide.pipelines.slides import open_slide, plan_tiles, read_tiles
-from eigenslide.store.errors import SlideError
 from eigenslide.store.recipe import Tiling
 
 

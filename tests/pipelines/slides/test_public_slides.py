@@ -3,7 +3,7 @@ import pytest
 import tifffile
 from slide_files import EVERY_TILE, corners, difference, plan_of, tiles_of, worst_difference
 
-from eigenslide.store.errors import SlideError
+from eigenslide.core.errors import SlideError
 from eigenslide.store.recipe import Tiling
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 from slide_files import corners, plan_of, scene, tissue, write_mrxs, write_tiff
 
-from eigenslide.store.errors import SlideError
+from eigenslide.core.errors import SlideError
 from eigenslide.store.recipe import Tiling
 
 ANNOTATED = Tiling(annotated_regions=True, tissue="all")

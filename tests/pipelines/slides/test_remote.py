@@ -4,8 +4,8 @@ import boto3
 import pytest
 from slide_files import EVERY_TILE, tiles_of, tissue, worst_difference, write_mrxs, write_tiff
 
+from eigenslide.core.errors import SlideError
 from eigenslide.pipelines.slides import open_slide, plan_tiles, read_tile_files, read_tiles
-from eigenslide.store.errors import SlideError
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import tifffile
 from PIL import Image
 from slide_files import aperio, plan_of, tissue, write_tiff
 
+from eigenslide.core.errors import SlideError
 from eigenslide.pipelines.slides import check_scale, open_slide
-from eigenslide.store.errors import SlideError
 from eigenslide.store.recipe import Tiling
 
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from slide_files import EVERY_TILE, GLASS, tissue, write_encoded, write_tiff
 
 from eigenslide.pipelines.slides import open_slide, plan_tiles, read_tiles
-from eigenslide.pipelines.slides.byte_ranges import RangeFile, coalesce
 from eigenslide.pipelines.slides.grid import reading_order
+from eigenslide.pipelines.slides.remote import RangeFile, coalesce
 from eigenslide.store.recipe import Tiling
 
 TILING = Tiling(tile_px=24, tissue="all", stain="macenko")

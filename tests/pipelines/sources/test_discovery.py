@@ -9,11 +9,11 @@ from PIL import Image
 from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.uid import ExplicitVRLittleEndian
 
+from eigenslide.core.errors import InputError
+from eigenslide.core.identifiers import content_of
+from eigenslide.core.locations import write_file
+from eigenslide.core.tables import write_csv
 from eigenslide.pipelines.sources import content_digest, discover, kinds
-from eigenslide.store.errors import InputError
-from eigenslide.store.identifiers import content_of
-from eigenslide.store.locations import write_file
-from eigenslide.store.tables import write_csv
 
 BARCODE = "TCGA-AA-0001-01Z-00-DX1"
 

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import eigenslide
-from eigenslide.store import FeatureStore, Recipe, SlideRecord
-from eigenslide.store.errors import InputError
-from eigenslide.store.exchange import ingest, places
+from eigenslide.core.errors import InputError
+from eigenslide.store import FeatureStore, Recipe, SlideRecord, ingest
+from eigenslide.store.exchange import layouts as places
 from eigenslide.store.recipe import Encoding, Tiling
 
 LAYOUTS = ["clam", "trident", "stamp"]

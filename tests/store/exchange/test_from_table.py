@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from eigenslide.store.errors import InputError
+from eigenslide.core.errors import InputError
 from eigenslide.store.exchange import tile_table
 
 IDS = ["007", "7", "NA", "1e5", "O'Neil", "1234567890123456789"]

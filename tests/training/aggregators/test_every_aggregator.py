@@ -9,7 +9,7 @@ import safetensors.numpy
 from planted_bags import fit, planted_bag, planted_cohort, small, summarise
 from sklearn.metrics import roc_auc_score
 
-from eigenslide.store.errors import InputError
+from eigenslide.core.errors import InputError
 from eigenslide.training.aggregators.registry import BUILT_IN, aggregator_class
 
 pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("one_thread")]

@@ -7,11 +7,16 @@ import torch
 from PIL import Image
 from sklearn.metrics import roc_auc_score
 
-from eigenslide.store.errors import InputError
-from eigenslide.store.recipe import Recipe
-from eigenslide.training.aggregators.idh1 import PAPER_PATCH_PX, Idh1
-from eigenslide.training.aggregators.patch_network import BLOCKS, cut, smallest_patch_px
-from eigenslide.training.search.space import configurations
+from eigenslide.core.errors import InputError
+from eigenslide.store import Recipe
+from eigenslide.training.aggregators.idh1 import (
+    BLOCKS,
+    PAPER_PATCH_PX,
+    Idh1,
+    cut,
+    smallest_patch_px,
+)
+from eigenslide.training.tuning.space import configurations
 
 pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("one_thread")]
 poolings = pytest.mark.parametrize("pooling", ["mean", "max"])

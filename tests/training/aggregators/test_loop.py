@@ -5,8 +5,8 @@ from planted_bags import fit, planted_cohort, small, summarise
 from sklearn.metrics import roc_auc_score
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from eigenslide.training.aggregators import arithmetic
-from eigenslide.training.aggregators.attention import GatedAttention
+from eigenslide.training.aggregators import neural as arithmetic
+from eigenslide.training.aggregators.network import GatedAttention
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 networks = pytest.mark.parametrize(

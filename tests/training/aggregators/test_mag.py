@@ -8,7 +8,7 @@ from scipy.special import expit
 from sklearn.metrics import balanced_accuracy_score, f1_score, roc_auc_score
 from sklearn.svm import SVC
 
-from eigenslide.store.errors import InputError
+from eigenslide.core.errors import InputError
 
 
 @pytest.mark.parametrize("kernel", ["linear", "rbf", "sigmoid", "poly"])

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.decomposition import PCA
 
-from eigenslide.training.aggregators import bags
-from eigenslide.training.aggregators.pca import principal_components
+from eigenslide.core import arrays as bags
+from eigenslide.training.aggregators.summaries import principal_components
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 from planted_bags import small
 
-from eigenslide.store.errors import InputError
+from eigenslide.core.errors import InputError
 from eigenslide.training.aggregators.registry import aggregator_class
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from planted_bags import fit, planted_cohort, small
 
-from eigenslide.store.errors import InputError
+from eigenslide.core.errors import InputError
 from eigenslide.training.aggregators.summaries import (
     Components,
     Histogram,

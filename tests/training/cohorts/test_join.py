@@ -1,10 +1,10 @@
 import pytest
 
-from eigenslide.store.errors import InputError
-from eigenslide.store.records import SlideRecord
-from eigenslide.training.cohorts.join import join
-from eigenslide.training.cohorts.read import read_cohort
+from eigenslide.core.errors import InputError
+from eigenslide.store import SlideRecord
 from eigenslide.training.cohorts.settings import LabelSettings
+from eigenslide.training.data.cohort import read_cohort
+from eigenslide.training.data.join import join
 
 
 def slide(slide_id, patient_id=None, **fields):

@@ -1,10 +1,10 @@
 import pytest
 
-from eigenslide.store.errors import InputError
-from eigenslide.training.cohorts.clinical import read_clinical
-from eigenslide.training.cohorts.read import read_cohort
+from eigenslide.core.errors import InputError
+from eigenslide.training.cohorts.patients import read_clinical
 from eigenslide.training.cohorts.settings import LabelSettings
-from eigenslide.training.cohorts.sides import side_of
+from eigenslide.training.cohorts.spellings import side_of
+from eigenslide.training.data.cohort import read_cohort
 
 
 @pytest.fixture

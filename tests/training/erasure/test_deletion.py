@@ -10,11 +10,11 @@ import pytest
 from tuning_cohorts import RECIPE, shifted_bags, tune_here, write_cohort, write_table
 
 import eigenslide
+from eigenslide.core.errors import InputError
+from eigenslide.core.locations import write_file
 from eigenslide.pipelines.slides import write_synthetic_slide
 from eigenslide.serving.jobs.records import Job, JobFiles, Order, Pending
 from eigenslide.store import FeatureStore, SlideRecord
-from eigenslide.store.errors import InputError
-from eigenslide.store.locations import write_file
 
 GONE = "Zq-771"
 LABELS = [0, 1] * 12

@@ -4,9 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import ks_2samp
 
-from eigenslide.training.evaluation.bag_size import Draws, matched_draws, size_predicts_label
-from eigenslide.training.evaluation.metrics import Patients
-from eigenslide.training.evaluation.shortcuts import shortcuts
+from eigenslide.training.evaluation.shortcuts import (
+    Draws,
+    matched_draws,
+    shortcuts,
+    size_predicts_label,
+)
+from eigenslide.training.tasks.metrics import Patients
 
 LABELS = np.arange(120) % 2
 NOISE = np.random.default_rng(0).integers(10, size=120)

@@ -5,11 +5,14 @@ from hypothesis import strategies as st
 from scipy.special import expit
 from sklearn.metrics import f1_score
 
-from eigenslide.training.evaluation.calibration import Calibration
-from eigenslide.training.evaluation.decision import DecisionRule
-from eigenslide.training.evaluation.metrics import Patients
-from eigenslide.training.evaluation.priors import Prior
-from eigenslide.training.evaluation.thresholds import calibrated_threshold, choose_threshold
+from eigenslide.training.tasks.decision import (
+    Calibration,
+    DecisionRule,
+    calibrated_threshold,
+    choose_threshold,
+)
+from eigenslide.training.tasks.metrics import Patients
+from eigenslide.training.tasks.priors import Prior
 
 
 def two_class(positive):

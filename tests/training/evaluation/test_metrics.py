@@ -5,9 +5,8 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest
 from sklearn import metrics as sk
 
-from eigenslide.training.evaluation.metrics import Calls, Patients, measure
-from eigenslide.training.evaluation.ranking import auroc
 from eigenslide.training.evaluation.scores import with_intervals
+from eigenslide.training.tasks.metrics import Calls, Patients, auroc, measure
 
 
 def patients_of(labels):

@@ -5,13 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from labelled_tiles import SIDE_PX, job_on
 
-from eigenslide.pipelines.embedding.tile_runs import SlideRun
+from eigenslide.pipelines.embedding.work import SlideRun
 from eigenslide.pipelines.slides import open_slide, plan_tiles, read_tiles, write_synthetic_slide
 from eigenslide.store.recipe import Tiling
-from eigenslide.training.finetuning.augmentation import RANDOM_VALUES, augment
-from eigenslide.training.finetuning.batches import batches
-from eigenslide.training.finetuning.division import set_aside
-from eigenslide.training.finetuning.tile_pool import TilePool
+from eigenslide.training.data.splits import set_aside
+from eigenslide.training.finetuning.batches import RANDOM_VALUES, TilePool, augment, batches
 
 
 def read_all(pool, tiles, side_px):

@@ -2,9 +2,9 @@ import pytest
 import timm
 import torch
 
-from eigenslide.pipelines.encoders.network import TileNetwork
+from eigenslide.pipelines.encoders.build import TileNetwork
 from eigenslide.training.finetuning.classifier import TileClassifier
-from eigenslide.training.finetuning.presets import PRESETS
+from eigenslide.training.finetuning.job import PRESETS
 
 
 def classifier(name, *, blocks, pooling="model", stage=None, side_px=224):

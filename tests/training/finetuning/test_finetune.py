@@ -9,11 +9,11 @@ from labelled_tiles import SIDE_PX, barcode
 from tuning_cohorts import search_here, settings_for
 
 import eigenslide
+from eigenslide.core.errors import InputError
 from eigenslide.pipelines.encoders import load_encoder, resolve_encoder
 from eigenslide.pipelines.slides import read_tile_files
 from eigenslide.store import FeatureStore
-from eigenslide.store.errors import InputError
-from eigenslide.training.problem import pose
+from eigenslide.training.tuning.spec import pose
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_session")]
 

@@ -3,11 +3,11 @@ import pytest
 import torch
 from labelled_tiles import job_on
 
-from eigenslide.pipelines.cluster import Node
-from eigenslide.store.errors import InputError
+from eigenslide.core.errors import InputError
+from eigenslide.pipelines.runtime.cluster import Node
 from eigenslide.training.finetuning import loop
-from eigenslide.training.finetuning.checkpoints import load_checkpoint
-from eigenslide.training.finetuning.placement import Placement, place
+from eigenslide.training.finetuning.classifier import load_checkpoint
+from eigenslide.training.finetuning.job import Placement, place
 
 
 def train(job, on_step=int):

@@ -6,10 +6,9 @@ from sklearn.metrics import roc_auc_score
 from tuning_cohorts import search_here, settings_for, shifted_bags, write_cohort, write_table
 
 import eigenslide
-from eigenslide.store import FeatureStore
-from eigenslide.store.errors import InputError
-from eigenslide.store.recipe import Recipe
-from eigenslide.training.problem import pose
+from eigenslide.core.errors import InputError
+from eigenslide.store import FeatureStore, Recipe
+from eigenslide.training.tuning.spec import pose
 
 LABELS = np.arange(40) % 2
 IDS = [f"a{index:04}" for index in range(40)]

@@ -7,12 +7,12 @@ from browser import DESKTOP, opened
 from tuning_cohorts import RECIPE, WIDTH, shifted_bags, tune_here, write_cohort, write_table
 
 import eigenslide
+from eigenslide.core.settings import Workspace
 from eigenslide.store import FeatureStore, SlideRecord
-from eigenslide.store.workspace import Workspace
-from eigenslide.training.evaluation.ranking import auroc
-from eigenslide.training.mlflow_client import mlflow_client
-from eigenslide.training.reports.curves import roc_within
-from eigenslide.training.reports.outliers import outliers
+from eigenslide.training.registry.client import mlflow_client
+from eigenslide.training.reports.cohort_report import outliers
+from eigenslide.training.reports.figures import roc_within
+from eigenslide.training.tasks.metrics import auroc
 
 MARKUP = "<b>x</b>"
 

@@ -2,7 +2,7 @@ import pytest
 from labelled_tiles import SIDE_PX, write_tiles
 
 import eigenslide
-from eigenslide.store.errors import InputError
+from eigenslide.core.errors import InputError
 
 
 @pytest.mark.slow

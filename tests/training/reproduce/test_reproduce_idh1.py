@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import eigenslide
-from eigenslide.store.errors import InputError
+from eigenslide.core.errors import InputError
 from eigenslide.training.reproduce.image_table import unpack_images
 
 

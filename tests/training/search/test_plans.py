@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from tuning_cohorts import fit_here, settings_for, shifted_bags, write_cohort
 
-from eigenslide.training.problem import pose
+from eigenslide.training.tuning.spec import pose
 
 LABELS = np.arange(40) % 2
 ODD = {"aggregator": "odd_aggregators:Odd", "search": "optuna", "set": {"twist": list(range(24))}}

@@ -8,9 +8,10 @@ from tuning_cohorts import fit_here, settings_for, shifted_bags, write_cohort
 
 import eigenslide
 from eigenslide.training.aggregators.summaries import Mean
-from eigenslide.training.problem import pose
-from eigenslide.training.search import source_code, summaries
-from eigenslide.training.search.summaries import Summaries
+from eigenslide.training.data import bags as source_code
+from eigenslide.training.data import bags as summaries
+from eigenslide.training.data.bags import Summaries
+from eigenslide.training.tuning.spec import pose
 
 LABELS = np.arange(20) % 2
 SUMMARY = """

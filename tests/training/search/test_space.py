@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from tuning_cohorts import RECIPE, tune_here, write_cohort
 
-from eigenslide.store.errors import InputError
-from eigenslide.store.recipe import Recipe
-from eigenslide.training.search.space import configurations
+from eigenslide.core.errors import InputError
+from eigenslide.store import Recipe
+from eigenslide.training.tuning.space import configurations
 
 
 def test_set_fixes_or_searches_a_setting_wherever_it_exists():

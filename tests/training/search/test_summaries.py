@@ -1,11 +1,11 @@
 import numpy as np
 from tuning_cohorts import settings_for, shifted_bags, write_cohort
 
-from eigenslide.store.feature_set import FeatureSet
+from eigenslide.store import FeatureSet
 from eigenslide.training.aggregators.summaries import Components, Tiles
-from eigenslide.training.problem import pose
-from eigenslide.training.search.fits import Fit, run_fit
-from eigenslide.training.search.summaries import Summaries
+from eigenslide.training.data.bags import Summaries
+from eigenslide.training.tuning.fits import Fit, run_fit
+from eigenslide.training.tuning.spec import pose
 
 LABELS = np.arange(20) % 2
 

@@ -10,8 +10,8 @@ from command_line import run_json
 from tuning_cohorts import shifted_bags, write_cohort
 
 from eigenslide import tune
-from eigenslide.pipelines.cluster import connected
-from eigenslide.store.errors import InputError, JobError
+from eigenslide.core.errors import InputError, JobError
+from eigenslide.pipelines.runtime.cluster import connected
 
 pytestmark = pytest.mark.slow
 

@@ -3,9 +3,9 @@ import ctypes
 import pytest
 
 import eigenslide
-from eigenslide.pipelines import forecast
-from eigenslide.pipelines.slides.synthetic import write_synthetic_slide
-from eigenslide.store.errors import InputError
+from eigenslide.core.errors import InputError
+from eigenslide.pipelines.embedding import estimate as forecast
+from eigenslide.pipelines.slides import write_synthetic_slide
 
 
 def test_a_slide_that_crashes_its_reader_is_listed(tmp_path, monkeypatch, capfd):
@@ -14,7 +14,7 @@ def test_a_slide_that_crashes_its_reader_is_listed(tmp_path, monkeypatch, capfd)
     (tmp_path / "d.svs").write_bytes(b"II*\0")
 
     def fragile(todo, **options):
-        from eigenslide.pipelines.forecast import _inspect
+        from eigenslide.pipelines.embedding.estimate import _inspect
 
         return ctypes.string_at(0) if todo[0].slide_id == "b" else _inspect(todo, **options)
 

@@ -3,9 +3,9 @@ import re
 import pytest
 
 import eigenslide
-from eigenslide.store.errors import InputError
-from eigenslide.store.settings import WorkspaceSettings
-from eigenslide.training.study.study_file import read_study
+from eigenslide.core.errors import InputError
+from eigenslide.core.settings import WorkspaceSettings
+from eigenslide.training.study.run import read_study
 
 EMBED = "embed: {source: slides, features: f, encoder: resnet18}\n"
 TUNE = "tune: {labels: s3://bucket/t.csv, target: msi, model: m, positive: [007, no]}\n"

@@ -10,10 +10,10 @@ from tuning_cohorts import shifted_bags, tune_here, write_cohort, write_table
 
 import eigenslide
 from eigenslide.cli.show_models import show_versions
-from eigenslide.store.errors import InputError
-from eigenslide.store.workspace import Workspace
-from eigenslide.training.mlflow_client import mlflow_client
-from eigenslide.training.registry import load_model
+from eigenslide.core.errors import InputError
+from eigenslide.core.settings import Workspace
+from eigenslide.training.registry.client import mlflow_client
+from eigenslide.training.registry.models import load_model
 
 LABELS = np.arange(80) % 2
 SPLIT = ["train"] * 50 + ["test"] * 30

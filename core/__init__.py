@@ -1,0 +1,1 @@
+"""What every layer shares: errors, settings, locations, ids, tables and progress."""

@@ -1,0 +1,1 @@
+"""Where work runs: on Ray, or in processes of its own."""

@@ -1,1 +1,0 @@
-"""Where on a slide a model finds its evidence."""

@@ -1,0 +1,216 @@
+"""What lies beside a feature set's table: slides, failures, summaries, masks and patients."""
+
+import io
+import json
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+from typing import Any
+from urllib.parse import quote
+
+import lance
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pydantic import TypeAdapter
+
+from eigenslide.core.identifiers import short_hash
+from eigenslide.core.locations import filesystem, list_files, read_file, remove_file, write_file
+from eigenslide.store.lance_tables import create_table, open_table
+from eigenslide.store.layout import SlideRecord, whole_slide
+from eigenslide.store.recipe import Recipe
+from eigenslide.store.unfinished import UNFINISHED
+
+_ByFragment = dict[str, list[SlideRecord]]
+_SAVED = TypeAdapter(_ByFragment)
+
+_SCHEMA = pa.schema({"slide_id": pa.string(), "slide": pa.string()})
+
+LONGEST_NAME = 200
+
+
+class Inventory:
+    """Reads each fragment's records once, however many versions share the fragment.
+
+    What was read is saved at `cache_uri`, which spares the next process a request for every
+    fragment. It is filed by the fragments' content, so it can be incomplete but never wrong.
+    """
+
+    def __init__(self, cache_uri: str) -> None:
+        self.cache_uri = cache_uri
+        self._runs: _ByFragment | None = None
+        self._latest: tuple[int, dict[str, SlideRecord]] = (0, {})
+
+    def slides(self, table: lance.LanceDataset) -> dict[str, SlideRecord]:
+        version, slides = self._latest
+        if version != table.version:
+            by_slide = defaultdict(list)
+            for runs in self._read(table).values():
+                for run in runs:
+                    by_slide[run.slide_id].append(run)
+            slides = {slide_id: whole_slide(runs) for slide_id, runs in by_slide.items()}
+            self._latest = table.version, slides
+        return slides
+
+    def save(self, table: lance.LanceDataset) -> None:
+        write_file(self.cache_uri, _SAVED.dump_json(self._read(table), exclude_defaults=True))
+
+    def _read(self, table: lance.LanceDataset) -> _ByFragment:
+        known = self._runs
+        if known is None:
+            known = _SAVED.validate_json(read_file(self.cache_uri) or "{}")
+        fragments = table.get_fragments()
+        keys = {fragment.fragment_id: _content_key(fragment) for fragment in fragments}
+        runs = {key: known.get(key, []) for key in keys.values()}
+        if unread := [each for each in fragments if keys[each.fragment_id] not in known]:
+            rows = table.scanner(
+                columns=["slide"],
+                filter="slide IS NOT NULL",
+                fragments=unread,
+                with_row_address=True,
+            ).to_table()
+            for row in rows.to_pylist():
+                record = SlideRecord.model_validate_json(row["slide"])
+                runs[keys[row["_rowaddr"] >> 32]].append(record)
+        self._runs = runs
+        return runs
+
+
+def _content_key(fragment: lance.LanceFragment) -> str:
+    # Data files never change, and a fragment's deletions only grow.
+    metadata = fragment.metadata
+    return f"{metadata.files[0].path}-{metadata.num_deletions}"
+
+
+class Outcomes:
+    """A log in a table of its own. The last entry for a slide holds."""
+
+    def __init__(self, uri: str) -> None:
+        self.uri = uri
+
+    def entries(self) -> list[SlideRecord]:
+        table = open_table(self.uri)
+        texts = table.to_table()["slide"].to_pylist() if table is not None else []
+        return list(map(SlideRecord.model_validate_json, texts))
+
+    def version(self) -> int:
+        table = open_table(self.uri)
+        return 0 if table is None else table.version
+
+    def read(self) -> dict[str, SlideRecord]:
+        return {record.slide_id: record for record in self.entries()}
+
+    def add(self, records: Sequence[SlideRecord]) -> None:
+        if records:
+            rows = [{"slide_id": r.slide_id, "slide": r.model_dump_json()} for r in records]
+            create_table(self.uri, _SCHEMA).insert(pa.Table.from_pylist(rows, _SCHEMA))
+
+    def delete(self, slide_ids: Collection[str]) -> None:
+        if slide_ids:
+            self.drop(lambda record: record.slide_id in slide_ids)
+
+    def settle(self, folder: str, *, still_failing: Collection[str]) -> None:
+        """Forget the downloads and links under a folder that a new listing no longer shows.
+
+        What they have become may have another id, which would leave the failure for ever.
+        """
+        self.drop(
+            lambda record: (
+                record.stamp == UNFINISHED
+                and record.source.startswith(f"{folder}/")
+                and record.slide_id not in still_failing
+            )
+        )
+
+    def drop(self, unwanted: Callable[[SlideRecord], bool]) -> None:
+        if (table := open_table(self.uri)) is not None:
+            # Lance keeps the text of a deletion's filter, which therefore must not name a slide.
+            entries = table.to_table(["slide"], with_row_id=True).to_pylist()
+            rows = [
+                str(entry["_rowid"])
+                for entry in entries
+                if unwanted(SlideRecord.model_validate_json(entry["slide"]))
+            ]
+            if rows:
+                table.delete(f"_rowid IN ({', '.join(rows)})")
+
+
+@dataclass(frozen=True)
+class Derived:
+    """Filed by recipe and slide content, so an array is never served for other vectors."""
+
+    uri: str
+    recipe: Recipe
+    slides: Mapping[str, SlideRecord]
+
+    def made_by(self, method: str, code: str) -> "Derived":
+        """The arrays of one method, as one version of its code computes them."""
+        return replace(self, uri=f"{self.uri}/{method}/{code}")
+
+    def get(self, key: str, slide_ids: Iterable[str]) -> NDArray[Any] | None:
+        content = read_file(self._file(key, slide_ids))
+        return None if content is None else np.load(io.BytesIO(content), allow_pickle=False)
+
+    def put(self, key: str, slide_ids: Iterable[str], array: NDArray[Any]) -> None:
+        content = io.BytesIO()
+        np.save(content, array, allow_pickle=False)
+        write_file(self._file(key, slide_ids), content.getvalue())
+
+    def remove_outdated(self, age: timedelta) -> int:
+        """Keep each method's last written version, and any written within `age`. Bytes freed."""
+        root, versions = filesystem(self.uri)[1], defaultdict(list)
+        for file in list_files(self.uri):
+            versions[file.path.removeprefix(root).rpartition("/")[0]].append(file)
+        written = {folder: max(file.mtime for file in files) for folder, files in versions.items()}
+        # Arrays outside any method's folder name no code, so nothing reads them.
+        latest = {f.rpartition("/")[0]: f for f in sorted(written, key=written.__getitem__) if f}
+        freed = 0
+        for folder in written.keys() - latest.values():
+            if datetime.now(UTC) - written[folder] >= age:
+                for file in versions[folder]:
+                    remove_file(f"{self.uri}{folder}/{file.base_name}")
+                    freed += file.size
+        return freed
+
+    def _file(self, key: str, slide_ids: Iterable[str]) -> str:
+        records = (self.slides[slide_id] for slide_id in sorted(slide_ids))
+        content = [(r.slide_id, r.digest, r.stamp, r.tiles) for r in records]
+        return f"{self.uri}/{short_hash(key, self.recipe.model_dump_json(), content)}.npy"
+
+
+def mask_uri(side_uri: str, slide_id: str) -> str:
+    return f"{side_uri}/masks/{file_name_of(slide_id)}.jpg"
+
+
+def file_name_of(slide_id: str) -> str:
+    name = quote(slide_id, safe="")
+    return name if len(name) <= LONGEST_NAME else short_hash(slide_id)
+
+
+class Grouping:
+    """A file beside the table, since writing the patients into its rows would copy every vector."""
+
+    def __init__(self, uri: str) -> None:
+        self.uri = uri
+
+    def read(self) -> dict[str, str]:
+        """The patient of each such slide, by slide id."""
+        return dict(json.loads(read_file(self.uri) or "{}"))
+
+    def write(self, patient_of: Mapping[str, str]) -> None:
+        write_file(self.uri, json.dumps(patient_of, ensure_ascii=False).encode())
+
+    def drop(self, slide_ids: Set[str]) -> None:
+        if not slide_ids.isdisjoint(patient_of := self.read()):
+            self.write({s: patient for s, patient in patient_of.items() if s not in slide_ids})
+
+
+def regrouped(records: Iterable[SlideRecord], patient_of: Mapping[str, str]) -> list[SlideRecord]:
+    """The slides under those patients, except where a patient was corrected in the store."""
+    return [
+        record.model_copy(update={"patient_id": patient_of[record.slide_id]})
+        if record.slide_id in patient_of and not record.patient_corrected
+        else record
+        for record in records
+    ]

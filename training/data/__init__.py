@@ -1,0 +1,1 @@
+"""Labelled patients, their folds and their bags."""

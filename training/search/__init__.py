@@ -1,1 +1,0 @@
-"""Fitting every configuration on every fold, once, on Ray."""

@@ -1,0 +1,1 @@
+"""What is predicted. Only this folder interprets labels and outputs."""

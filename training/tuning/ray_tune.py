@@ -1,0 +1,180 @@
+"""A search as a Ray Tune experiment: a trial for each fit, on actors that are reused.
+
+Import this module only while connected to Ray. Results return to the driver, so the workers need
+the store but not the workspace.
+"""
+
+import gc
+import os
+import tempfile
+import traceback
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import cloudpickle, tune
+from ray.exceptions import RayActorError, RayTaskError
+from ray.tune.experiment import Trial
+from ray.tune.search import Searcher
+
+from eigenslide.core.errors import EigenslideError, JobError
+from eigenslide.core.progress import Meter, track
+from eigenslide.pipelines.runtime.cluster import silent_storage, state_of_actors
+from eigenslide.training.data.bags import Summaries
+from eigenslide.training.tuning.fits import Fit, Ledger, Outcome, run_fit
+from eigenslide.training.tuning.strategies import Plan, outstanding
+
+RETRIES_AFTER_A_CRASH = 2
+_KILLED_FOR_MEMORY = "running low on memory"
+"""Of such a kill by Ray, Tune keeps only the text."""
+
+
+def run_trials(plan: Plan, ledger: Ledger, *, gpus: float, slots: int, budget_bytes: float) -> None:
+    """Run the plan's outstanding fits, `slots` at once, and record each as it ends."""
+    shared = ray.put(ledger.job)
+
+    class Fitter(tune.Trainable):
+        def setup(self, config: dict[str, Any]) -> None:
+            self.job = ray.get(shared)
+            self.summaries = Summaries(self.job.features, budget_bytes=budget_bytes)
+
+        def reset_config(self, new_config: dict[str, Any]) -> bool:
+            return True
+
+        def step(self) -> dict[str, Any]:
+            fit, device = Fit(**self.config), "cuda" if gpus else "cpu"
+            return {"done": True, "outcome": run_fit(self.job, fit, self.summaries, device=device)}
+
+    def waiting_for() -> str:
+        return silent_storage([ledger.job.features.uri]) or state_of_actors(
+            Fitter.__name__, cpus=1, gpus=gpus, starting="a worker to start"
+        )
+
+    switches = {
+        # The newer output prints a banner even when it is told to be silent.
+        "RAY_AIR_NEW_OUTPUT": "0",
+        "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+        "TUNE_DISABLE_SIGINT_HANDLER": "1",
+        # The ledger is what a rerun resumes from, so Tune's own snapshots would be wasted.
+        "TUNE_GLOBAL_CHECKPOINT_S": "1000000",
+        "TUNE_MAX_PENDING_TRIALS_PG": str(slots),
+    }
+    with (
+        _environment(switches),
+        _clean_exit(),
+        tempfile.TemporaryDirectory(prefix="eigenslide-tune-") as scratch,
+        track(
+            "Fitting", total=plan.total - len(ledger.aurocs), unit="fits", waiting_for=waiting_for
+        ) as meter,
+    ):
+        tune.run(
+            Fitter,
+            search_alg=_PlanSearcher(plan, ledger),
+            num_samples=-1,
+            callbacks=[_Recorder(ledger, meter)],
+            resources_per_trial={"cpu": 1, "gpu": gpus},
+            reuse_actors=True,
+            max_failures=RETRIES_AFTER_A_CRASH,
+            storage_path=scratch,
+            verbose=0,
+        )
+
+
+class _PlanSearcher(Searcher):
+    def __init__(self, plan: Plan, ledger: Ledger) -> None:
+        super().__init__()
+        self._plan, self._ledger = plan, ledger
+        self._queue: deque[Fit] = deque()
+        self._started: set[Fit] = set()
+
+    def suggest(self, trial_id: str) -> Any:
+        if not self._queue:
+            fits = outstanding(self._plan, self._ledger)
+            if not fits:
+                return Searcher.FINISHED
+            self._queue.extend(fit for fit in fits if fit not in self._started)
+        if not self._queue:
+            return None
+        self._started.add(self._queue[0])
+        return self._queue.popleft()._asdict()
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        """The plan reads the ledger."""
+
+    def save(self, checkpoint_path: str) -> None:
+        """The ledger is the only state."""
+
+
+class _Recorder(tune.Callback):
+    def __init__(self, ledger: Ledger, meter: Meter) -> None:
+        self._ledger, self._meter = ledger, meter
+
+    def on_trial_result(
+        self, iteration: int, trials: list[Trial], trial: Trial, result: dict[str, Any], **info: Any
+    ) -> None:
+        # Taken out, or Tune would hold every fit's weights until the end.
+        outcome: Outcome = result.pop("outcome")
+        self._ledger.record(Fit(**trial.config), outcome)
+        self._meter.advance()
+
+    def on_trial_error(
+        self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
+    ) -> None:
+        error = _last_error(trial)
+        if isinstance(error, RayTaskError) and isinstance(error.cause, EigenslideError | OSError):
+            raise error.cause
+        name = self._ledger.job.configurations[trial.config["configuration"]].aggregator
+        raise JobError(
+            f"a worker failed {RETRIES_AFTER_A_CRASH + 1} times to fit {name!r}: "
+            f"{_cause(error, Path(trial.error_file or os.devnull).read_text())}. "
+            "Finished fits are kept, so a rerun resumes"
+        )
+
+
+def _last_error(trial: Trial) -> object:
+    """`Trial.get_pickled_error` looks in the storage, where the file arrives only later."""
+    file = trial.pickled_error_file
+    return cloudpickle.loads(Path(file).read_bytes()) if file else None
+
+
+def _cause(error: object, error_log: str) -> str:
+    if _KILLED_FOR_MEMORY in error_log:
+        return "Ray stopped it because its node ran out of memory; lower --memory-gb"
+    if isinstance(error, RayTaskError):
+        return f"{type(error.cause).__name__}: {error.cause}"
+    if isinstance(error, RayActorError) and error.actor_init_failed:
+        return f"it couldn't start ({str(error).strip().splitlines()[-1]})"
+    return (
+        "its process ended without an error, as when code exits or crashes in a native library, "
+        "or is killed from outside; Ray's logs or the system's (dmesg) say which"
+    )
+
+
+@contextmanager
+def _clean_exit() -> Iterator[None]:
+    """Unwrap what the recorder raised, and after Ctrl-C free a cluster that stays connected."""
+    try:
+        yield
+    except tune.TuneError as error:
+        if isinstance(error.__context__, EigenslideError | OSError):
+            raise error.__context__ from None
+        raise
+    except KeyboardInterrupt as interrupt:
+        # Tune's actors keep their cores until its controller is collected.
+        traceback.clear_frames(interrupt.__traceback__)
+        gc.collect()
+        raise
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    added = [name for name in values if name not in os.environ]
+    os.environ.update({name: values[name] for name in added})
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]

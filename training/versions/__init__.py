@@ -1,1 +1,0 @@
-"""Listing, promoting and exporting the versions in the registry."""
