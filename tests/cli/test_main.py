@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import eigenslide
 from eigenslide.cli.commands import COMMANDS
-from eigenslide.cli.main import build_app
+from eigenslide.cli.main import build_app, flag_of, values_from
 from eigenslide.core.settings import fields_of
 from eigenslide.pipelines.slides import write_synthetic_slide
 from eigenslide.store import FeatureStore
@@ -30,6 +30,23 @@ def test_each_command_is_a_python_verb_with_help_for_every_flag(command):
     shown = CliRunner().invoke(build_app(), [*command.name.split(), "--help"]).output
     assert "--workspace" in shown
     assert "--json" in shown
+
+
+@pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.name)
+def test_every_switch_stands_alone(command, monkeypatch):
+    given = {}
+    monkeypatch.setattr(
+        "eigenslide.cli.main._run",
+        lambda _, flags, as_json: given.update(values_from(flags, command.settings)),
+    )
+    fields = fields_of(command.settings)
+    switches = [name for name, info in fields.items() if info.annotation in (bool, bool | None)]
+    arguments = [flag_of(name) for name in switches]
+    for name, info in fields.items():
+        if info.is_required():
+            arguments += [flag_of(name), "x"] if info.kw_only else ["x"]
+    assert CliRunner().invoke(build_app(), [*command.name.split(), *arguments]).exit_code == 0
+    assert [name for name, value in given.items() if value is True] == switches
 
 
 @pytest.mark.parametrize(
