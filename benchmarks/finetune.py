@@ -26,12 +26,12 @@ from eigenslide.pipelines.encoders import resolve_encoder
 from eigenslide.pipelines.encoders.fidelity import probe_tiles
 from eigenslide.training.aggregators.neural import has_native_bf16
 from eigenslide.training.finetuning.batches import (
-    MOST_COLOUR_CHANGE,
-    MOST_HUE_TURNS,
-    MOST_SHIFT_SHARE,
+    MAX_COLOUR_CHANGE,
+    MAX_HUE_TURNS,
+    MAX_SHIFT_SHARE,
     TilePool,
 )
-from eigenslide.training.finetuning.job import Job, Lesson
+from eigenslide.training.finetuning.job import FinetuneConfig, Job
 from eigenslide.training.finetuning.loop import train_fold
 
 SIDE_PX = 224
@@ -51,7 +51,7 @@ def write_job(root: Path, *, backbone: str, tiles: int, blocks: int) -> Job:
     (root / "config.json").write_text(json.dumps(config), "utf-8")
     return Job(
         backbone=resolve_encoder(str(root)).encoding,
-        lesson=Lesson(blocks=blocks, epochs=1, tiles_per_patient=tiles),
+        config=FinetuneConfig(blocks=blocks, epochs=1, tiles_per_patient=tiles),
         pool=TilePool(runs, np.full(2, tiles // 2), np.arange(2)),
         training=np.ones((1, 2), bool),
         validation=np.zeros((1, 2), bool),
@@ -62,20 +62,20 @@ def write_job(root: Path, *, backbone: str, tiles: int, blocks: int) -> Job:
 
 
 def plain_epoch(root: Path, job: Job, trained: set[str], device: torch.device, cores: int) -> None:
-    change, shift = MOST_COLOUR_CHANGE, MOST_SHIFT_SHARE
+    change, shift = MAX_COLOUR_CHANGE, MAX_SHIFT_SHARE
     steps = [
         transforms.RandomHorizontalFlip(),
         transforms.RandomVerticalFlip(),
         transforms.RandomApply([transforms.RandomRotation((90, 90))]),
         transforms.RandomCrop(SIDE_PX, int(shift * SIDE_PX), padding_mode="reflect"),
-        transforms.ColorJitter(change, change, change, MOST_HUE_TURNS),
+        transforms.ColorJitter(change, change, change, MAX_HUE_TURNS),
         transforms.ToTensor(),
         transforms.Normalize(job.backbone.mean, job.backbone.std),
     ]
     tiles = datasets.ImageFolder(root / "tiles", transforms.Compose(steps))
     loader = DataLoader(
         tiles,
-        job.lesson.batch_size,
+        job.config.batch_size,
         sampler=WeightedRandomSampler(1 / np.bincount(tiles.targets)[tiles.targets], len(tiles)),
         num_workers=cores,
         pin_memory=device.type == "cuda",
@@ -89,7 +89,7 @@ def plain_epoch(root: Path, job: Job, trained: set[str], device: torch.device, c
             module.eval()
     model = torch.nn.Sequential(backbone, torch.nn.Linear(backbone.head_hidden_size, 2)).to(device)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimiser = torch.optim.Adam(trainable, job.lesson.learning_rate)
+    optimiser = torch.optim.Adam(trainable, job.config.learning_rate)
     for images, labels in loader:
         logits = model(images.to(device, non_blocking=True))
         torch.nn.functional.cross_entropy(logits, labels.to(device)).backward()

@@ -24,7 +24,8 @@ from eigenslide.cli.show_data import (
 )
 from eigenslide.core.errors import some_of
 from eigenslide.core.settings import WorkspaceSettings
-from eigenslide.training.evaluation.scores import TITLES, Scores, shown
+from eigenslide.training.evaluation.scores import Scores, shown
+from eigenslide.training.tasks.registry import task_class
 
 if TYPE_CHECKING:
     from eigenslide.serving.heatmaps import Heatmaps
@@ -33,26 +34,27 @@ if TYPE_CHECKING:
     from eigenslide.training.compare import Comparison
     from eigenslide.training.finetuning.finetune import FinetuneReport
     from eigenslide.training.finetuning.probe import ProbeReport
+    from eigenslide.training.registry.models import Estimate
     from eigenslide.training.registry.promotion import Promotion
-    from eigenslide.training.registry.versions import Estimate, Exported, Versions
+    from eigenslide.training.registry.versions import Exported, Versions
     from eigenslide.training.reproduce.protocol import Reproduction, ResultTable
     from eigenslide.training.study.demo import DemoReport, Starter
     from eigenslide.training.study.run import CheckReport, StudyReport
     from eigenslide.training.tuning.results import Evaluation, TuneReport
 
-MOST_ROWS = 8
+MAX_ROWS = 8
 
 
 def show_tune(result: TuneReport, console: Console) -> None:
     winner = result.winner
-    leaderboard = _table("Configuration", "Selection AUROC (optimistic)", "")
-    for place, trial in enumerate(result.leaderboard):
-        won = (trial.aggregator, trial.settings) == (winner.aggregator, winner.settings)
-        if won or place < MOST_ROWS:
-            score = (
-                shown(trial.selection_auroc, digits=3) if trial.state == "complete" else trial.state
-            )
-            leaderboard.add_row(Text(trial.label), score, "winner" if won else "")
+    leaderboard = _table(
+        "Configuration", f"Selection {task_class(result.task).main_title()} (optimistic)", ""
+    )
+    for place, row in enumerate(result.leaderboard):
+        won = row.configuration == winner.configuration
+        if won or place < MAX_ROWS:
+            score = shown(row.selection_score, digits=3) if row.state == "complete" else row.state
+            leaderboard.add_row(Text(row.label), score, "winner" if won else "")
     console.print(leaderboard)
     console.print(
         f"{len(result.leaderboard):,} configurations; {result.fits_run:,} fits run and "
@@ -83,10 +85,12 @@ def show_evaluation(result: Evaluation, console: Console) -> None:
     _show_scores(f"Model {result.model}{version}", result, console)
     _show_threshold(result.classes, result.threshold, console)
     if result.hospitals:
-        table = _table("Hospital", "Patients", "AUROC", "Sensitivity", "Specificity")
-        largest = sorted(result.hospitals.items(), key=lambda item: -item[1].patients)[:MOST_ROWS]
+        task = task_class(result.task)
+        names = task.main_metric(), *task.hospital_metrics
+        table = _table("Hospital", "Patients", *(task.metrics[name].title for name in names))
+        largest = sorted(result.hospitals.items(), key=lambda item: -item[1].patients)[:MAX_ROWS]
         for name, metrics in largest:
-            cells = [metrics.shown(metric) for metric in ("auroc", "sensitivity", "specificity")]
+            cells = [metrics.shown(metric) for metric in names]
             table.add_row(Text(name), f"{metrics.patients:,}", *cells)
         console.print()
         console.print(table)
@@ -107,12 +111,13 @@ def _show_scores(title: str, scores: Scores, console: Console) -> None:
     }
     columns = {header: metrics for header, metrics in offered.items() if metrics}
     table = _table("95% intervals", *columns)
-    for metric, name in TITLES.items():
-        table.add_row(name, *(metrics.shown(metric) for metrics in columns.values()))
+    task = task_class(scores.task)
+    for name, metric in task.metrics.items():
+        table.add_row(metric.title, *(metrics.shown(name) for metrics in columns.values()))
     console.print(table)
     alone = [f"{n.replace('_', ' ')} {shown(v)}" for n, v in scores.shortcuts if v is not None]
     if alone:
-        console.print(f"AUROC without looking at the tissue: {', '.join(alone)}")
+        console.print(f"{task.main_title()} without looking at the tissue: {', '.join(alone)}")
 
 
 def _show_threshold(classes: Mapping[str, int], threshold: float | None, console: Console) -> None:
@@ -140,13 +145,16 @@ def show_comparison(result: Comparison, console: Console) -> None:
 
 
 def show_versions(result: Versions, console: Console) -> None:
-    headers = ("version", "winner", "expected AUROC", "test AUROC", "learned from")
+    metric = " or ".join(
+        dict.fromkeys(task_class(each.task).main_title() for each in result.versions)
+    )
+    headers = ("version", "winner", f"expected {metric}", f"test {metric}", "learned from")
     rows = (
         (
             "\n".join([f"{each.model}/{each.version}", *(f"@{name}" for name in each.aliases)]),
             each.winner,
-            _estimate(each.cv.get("auroc")),
-            _estimate(each.test.get("auroc")),
+            _estimate(each.cv.get(task_class(each.task).main_metric())),
+            _estimate(each.test.get(task_class(each.task).main_metric())),
             "{features} @{store_tag}\nlabels {labels_sha256:.6}".format_map(each.lineage),
         )
         for each in result.versions
@@ -180,18 +188,16 @@ def _estimate(estimate: Estimate | None) -> str:
 
 
 def show_predictions(report: PredictReport, console: Console) -> None:
-    shown = report.predictions[:MOST_LISTED] if report.out else report.predictions
+    listed = report.predictions[:MOST_LISTED] if report.out else report.predictions
+    fields = [*task_class(report.task).answer_fields, "tiles"]
     show_table(
-        ("patient", "prediction", "probability", "from the image alone", "tiles"),
+        ("patient", *(name.replace("_", " ") for name in fields)),
         (
             (
                 p.patient_id,
-                p.prediction,
-                f"{p.probability:.3f}",
-                f"{p.image_probability:.3f}",
-                p.tiles,
+                *(f"{v:.3f}" if isinstance(v, float) else v for v in map(dict(p).get, fields)),
             )
-            for p in shown
+            for p in listed
         ),
         console,
     )

@@ -95,3 +95,8 @@ class IdIndex:
 def short_hash(*parts: object) -> str:
     """A file name that stands for these values without revealing them."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def fingerprint(text: str) -> str:
+    """Lets a model recognise an id or a slide without listing it."""
+    return hashlib.sha256(text.encode()).hexdigest()[:20]

@@ -9,7 +9,10 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from eigenslide.core import table_files
+from eigenslide.core.arrays import Array
 from eigenslide.core.errors import InputError, some_of
 from eigenslide.core.locations import filesystem, is_remote
 from eigenslide.core.table_files import (
@@ -104,6 +107,18 @@ class Table:
         if any(twin != first for twin in twins):
             raise InputError(f"{self.source} has two different columns {column!r}; rename one")
         return first
+
+    def numbers(self, name: str) -> Array:
+        """A column of a file that a program wrote, in which every cell is a number."""
+        values = np.empty(len(self))
+        for index, cell in enumerate(self.cells(name)):
+            try:
+                values[index] = float(cell.replace(",", "."))
+            except ValueError:
+                values[index] = np.nan
+            if not np.isfinite(values[index]):
+                raise InputError(f"{self.where(index)}: the {name} {cell!r} is no number")
+        return values
 
     def where(self, index: int) -> str:
         """The place of `rows[index]`, for a message."""

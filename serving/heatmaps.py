@@ -41,7 +41,7 @@ _PALETTE = cv2.applyColorMap(_SHADES[:, None], cv2.COLORMAP_TURBO)[:, 0, ::-1]
 
 log = logging.getLogger(__name__)
 
-_MOST_BAGS_AT_ONCE = 4
+_MAX_BAGS_AT_ONCE = 4
 
 
 def overlay_png(slide: ScoredSlide) -> bytes:
@@ -167,7 +167,7 @@ def heatmap(settings: HeatmapSettings) -> Heatmaps:
     drawn: list[Heatmap] = []
     with (
         track("Drawing", total=sum(map(len, wanted.values())), unit="slides") as meter,
-        ThreadPoolExecutor(min(cpu_count(), _MOST_BAGS_AT_ONCE)) as pool,
+        ThreadPoolExecutor(min(cpu_count(), _MAX_BAGS_AT_ONCE)) as pool,
     ):
         for heatmaps in pool.map(draw_patient, wanted):
             drawn += heatmaps

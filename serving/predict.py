@@ -12,7 +12,6 @@ from eigenslide.core.locations import absolute, remove_folder
 from eigenslide.core.progress import track
 from eigenslide.core.settings import Frozen, Workspace, verb
 from eigenslide.core.slide_table import SlideTable
-from eigenslide.core.tables import write_csv
 from eigenslide.pipelines.embed import embed_sources, find_slides
 from eigenslide.pipelines.embedding.work import Target
 from eigenslide.pipelines.sources.listing import Rejected, SlideSource
@@ -22,6 +21,7 @@ from eigenslide.store.feature_set import FeatureSet
 from eigenslide.store.feature_store import FeatureStore
 from eigenslide.store.layout import SIDE_FOLDER, Failure, SlideRecord
 from eigenslide.training.cohorts.patients import read_clinical
+from eigenslide.training.evaluation.predictions import write_answers
 from eigenslide.training.model.predictor import Answer, Predictor, encoder_of, slide_recipe
 from eigenslide.training.model.trained import TrainedModel
 from eigenslide.training.registry.models import load_model
@@ -36,6 +36,7 @@ class Prediction(Answer):
 class PredictReport(Frozen):
     model: str
     version: int | None
+    task: str
     threshold: float | None
     predictions: list[Prediction]
     no_tissue: list[str]
@@ -80,6 +81,7 @@ def predict(settings: PredictSettings) -> PredictReport:
     return PredictReport(
         model=model.name,
         version=model.version,
+        task=model.task.name,
         threshold=model.threshold,
         predictions=predictions,
         no_tissue=[record.slide_id for record in records if record.state == "no tissue"],
@@ -188,16 +190,8 @@ def _score(
 
 
 def _write(predictions: Sequence[Prediction], model: TrainedModel, uri: str) -> None:
-    columns = ["patient_id", "probability", "prediction", "image_probability", "slides", "tiles"]
-    columns += ["unlike_training"] if model.reference else []
-    columns += ["clinical_absent"] if model.prior else []
-    columns.append("trained_on")
-    classes = model.classes if len(model.classes) > 2 else ()
-    write_csv(
-        uri,
-        [*columns, *(f"probability_{name}" for name in classes)],
-        (
-            [*(getattr(row, name) for name in columns), *map(row.probabilities.get, classes)]
-            for row in predictions
-        ),
-    )
+    after = ["slides", "tiles"]
+    after += ["unlike_training"] if model.detector else []
+    after += ["clinical_absent"] if model.prior else []
+    answers = map(dict, predictions)
+    write_answers(uri, model.task, answers, before=["patient_id"], after=[*after, "trained_on"])

@@ -15,7 +15,7 @@ from eigenslide.store.sidecars import regrouped
 from eigenslide.training.aggregators.summaries import Components, Summary
 from eigenslide.training.cohorts.settings import PatientSettings, SlideType
 from eigenslide.training.cohorts.slide_types import best_type, of_other_types
-from eigenslide.training.data.bags import Source, Summaries
+from eigenslide.training.data.bags import BagRef, Summaries
 from eigenslide.training.model.predictor import NO_TISSUE, Answer, Predictor, ScoredSlide, by_slide
 from eigenslide.training.model.trained import TrainedModel
 
@@ -108,7 +108,7 @@ class StoredPatient:
         """A PCA costs many times the rest of an answer, so a store that can be written keeps it."""
         if isinstance(summary, Components):
             block = fold if self.features.recipe.folds else None
-            source = Source(tuple(record.slide_id for record in self.done), block=block)
+            source = BagRef(tuple(record.slide_id for record in self.done), block=block)
             with suppress(OSError):
                 return Summaries(self.features).stored(summary, source, lambda: [tiles])[0]
         return summary.compute(tiles)

@@ -29,6 +29,7 @@ class CohortReport(Frozen):
     table: str
     id_column: str
     target: str
+    task: str
     patients: int
     classes: dict[str, int]
     positive: str | None
@@ -62,7 +63,7 @@ def cohort(settings: CohortSettings) -> CohortReport:
             features=settings.features,
             patients=len(joined.cohort),
             slides=sum(map(len, joined.slides.values())),
-            classes=joined.cohort.class_counts(),
+            classes=joined.cohort.counts(),
             only_in_table=list(joined.only_in_table),
             only_in_store=list(joined.only_in_store),
             without_tiles=dict(joined.without_tiles),
@@ -74,9 +75,10 @@ def cohort(settings: CohortSettings) -> CohortReport:
         table=settings.table,
         id_column=read.id_column,
         target=settings.target,
+        task=read.task.name,
         patients=len(read),
-        classes=read.class_counts(),
-        positive=read.classes[1] if len(read.classes) == 2 else None,
+        classes=read.counts(),
+        positive=read.task.facts(settings.target).get("Positive class"),
         hospitals=_counts(read.hospitals or ()),
         clinical=_counts(value or "unknown" for value in read.clinical or ()),
         splits=_counts(read.splits or ()),

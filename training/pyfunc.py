@@ -27,16 +27,8 @@ from {__name__} import PatientScorer
 set_model(PatientScorer())
 """
 # One region of pixels would be three million numbers, which MLflow checks one by one.
-_MOST_EXAMPLE_VALUES = 2**17
-_OUTPUTS = {
-    "patient_id": DataType.string,
-    "probability": DataType.double,
-    "prediction": DataType.string,
-    "image_probability": DataType.double,
-    "tiles": DataType.long,
-    "clinical_absent": DataType.boolean,
-    "unlike_training": DataType.boolean,
-}
+_MAX_EXAMPLE_VALUES = 2**17
+_TYPES = {str: DataType.string, float: DataType.double, int: DataType.long, bool: DataType.boolean}
 
 
 class PatientScorer(PythonModel):
@@ -55,9 +47,9 @@ class PatientScorer(PythonModel):
             bag = loose_bag(np.stack(list(tiles["vector"])))
             answer = self.predictor.answer(bag, self._clinical_value(tiles))
             rows.append({"patient_id": patient_id, **dict(answer)})
-        answers = pd.DataFrame(rows, columns=list(_OUTPUTS))
+        answers = pd.DataFrame(rows, columns=list(_outputs(self.model)))
         # A server would write a missing number as NaN, which isn't JSON.
-        whole = answers["probability"].notna().all()
+        whole = answers[list(self.model.task.answer_fields)].notna().all(axis=None)
         return answers if whole else answers.astype(object).where(answers.notna(), None)
 
     def _clinical_value(self, tiles: pd.DataFrame) -> str | None:
@@ -71,12 +63,17 @@ class PatientScorer(PythonModel):
         return next(iter(values), None)
 
 
+def _outputs(model: TrainedModel) -> dict[str, type]:
+    facts = {"tiles": int, "clinical_absent": bool, "unlike_training": bool}
+    return {"patient_id": str, **model.task.answer_fields, **facts}
+
+
 def save_pyfunc(model: TrainedModel, folder: Path) -> None:
     inputs = [ColSpec(DataType.string, "patient_id"), ColSpec(Array(DataType.double), "vector")]
     if model.prior:
         inputs.append(ColSpec(AnyType(), model.prior.column, required=False))
-    outputs = [ColSpec(kind, name) for name, kind in _OUTPUTS.items()]
-    tiles = min(model.spec.least_tiles, _MOST_EXAMPLE_VALUES // model.recipe.width)
+    outputs = [ColSpec(_TYPES[kind], name) for name, kind in _outputs(model).items()]
+    tiles = min(model.spec.least_tiles, _MAX_EXAMPLE_VALUES // model.recipe.width)
     example = {"patient_id": ["example"] * tiles, "vector": [[0.0] * model.recipe.width] * tiles}
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*An input example was not provided")

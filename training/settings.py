@@ -8,6 +8,8 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from eigenslide.core.settings import Location, OneOrMore, WorkspaceSettings, settings
 from eigenslide.training.cohorts.settings import LabelSettings
 
+Seed = Annotated[int, Field(ge=0, lt=2**31)]
+BagSize = Literal["auto", "match", "keep"]
 Share = Annotated[float, Field(gt=0, le=1)]
 
 
@@ -20,16 +22,29 @@ class ScoringSettings(LabelSettings):
     """Feature set that holds the patients' tiles."""
     labels: Location
     """The clinical table: CSV, TSV, Excel or Parquet."""
-    bag_size: Literal["auto", "match", "keep"] = "auto"
+    bag_size: BagSize = "auto"
     """Match the classes' tile counts where they predict the label (auto), always, or never."""
     bootstraps: Annotated[int, Field(ge=50, le=10_000)] = 500
     """Bootstrap samples of patients behind each estimate and interval."""
-    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    seed: Seed = 0
     """Seed of the folds, sub-bags, initial weights and bootstrap samples."""
 
 
 @settings
-class TuneSettings(ScoringSettings):
+class FoldSettings(LabelSettings):
+    """How patients are divided into folds."""
+
+    _: KW_ONLY
+    folds: Annotated[int, Field(ge=2, le=100)] = 5
+    """Cross-validation folds, unless the table has folds or a val split."""
+    hospital_folds: bool | None = None
+    """Keep each hospital in one fold. By default, whenever hospitals are known."""
+    seed: Seed = 0
+    """Seed of the folds."""
+
+
+@settings
+class TuneSettings(ScoringSettings, FoldSettings):
     """Search for a model over patient folds, estimate how well it does, and register it."""
 
     _: KW_ONLY
@@ -43,10 +58,6 @@ class TuneSettings(ScoringSettings):
     """Fit every configuration on every fold, or let Optuna choose and stop the weak early."""
     trials: PositiveInt = 50
     """The most configurations that an Optuna search tries."""
-    folds: Annotated[int, Field(ge=2, le=100)] = 5
-    """Cross-validation folds, unless the table has folds or a val split."""
-    hospital_folds: bool | None = None
-    """Keep each hospital in one fold. By default, whenever hospitals are known."""
     prior: Annotated[tuple[Literal["factors", "odds", "none"], ...], OneOrMore] = ()
     """How to use the side or prior column. By default, only if it helps. May be repeated."""
     beta: Annotated[tuple[Share, ...], OneOrMore, Field(min_length=1)] = (1.0, 0.9, 0.8)

@@ -77,6 +77,7 @@ class ModelFacts(Frozen):
     model: str
     version: int | None
     target: str
+    task: str
     classes: tuple[str, ...]
     aggregator: str
     threshold: float | None

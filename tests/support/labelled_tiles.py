@@ -9,7 +9,7 @@ from tuning_cohorts import write_table
 from eigenslide.pipelines.embedding.work import FileRun
 from eigenslide.pipelines.encoders import resolve_encoder
 from eigenslide.training.finetuning.batches import TilePool
-from eigenslide.training.finetuning.job import Job, Lesson
+from eigenslide.training.finetuning.job import Job
 
 SIDE_PX = 32
 

@@ -10,10 +10,7 @@ from eigenslide.core.settings import values_of
 from eigenslide.store import FeatureStore, Recipe, SlideRecord
 from eigenslide.training.data.bags import Summaries
 from eigenslide.training.settings import TuneSettings
-from eigenslide.training.tuning.fits import Ledger, run_fit
-from eigenslide.training.tuning.select import conclude
-from eigenslide.training.tuning.spec import pose
-from eigenslide.training.tuning.strategies import outstanding
+from eigenslide.training.tuning.spec import build_spec
 
 WIDTH = 8
 RECIPE = Recipe(width=WIDTH, imported={"from": "synthetic"})
@@ -70,12 +67,12 @@ def fit_here(problem, folder, *, most=None, pick=0):
 def tune_here(options, **more):
     """`tune` itself, which starts no Ray, because it finds every fit done."""
     settings = settings_for({"report": False, **options, **more})
-    fit_here(pose(settings), Path(settings.workspace, "search"))
+    fit_here(build_spec(settings), Path(settings.workspace, "search"))
     return tune(**values_of(settings, TuneSettings))
 
 
 def search_here(options, **more):
     """All of `tune` but Ray and MLflow. Returns the model, the findings and the sheets."""
     settings = settings_for(options, **more)
-    problem = pose(settings)
+    problem = build_spec(settings)
     return conclude(problem, fit_here(problem, Path(settings.workspace, "search")), settings)

@@ -3,7 +3,7 @@ import pytest
 from tuning_cohorts import settings_for, shifted_bags, write_cohort
 
 from eigenslide.core.errors import InputError
-from eigenslide.training.tuning.spec import pose
+from eigenslide.training.tuning.spec import build_spec
 
 LABELS = np.arange(40) % 2
 
@@ -12,7 +12,7 @@ def posed(root, labels=LABELS, *, copies=(), columns=None, **options):
     bags = shifted_bags(labels, 3, shift=0)
     for original, copy in copies:
         bags[copy] = bags[original]
-    return pose(settings_for(write_cohort(root, bags, labels, **columns or {}), **options))
+    return build_spec(settings_for(write_cohort(root, bags, labels, **columns or {}), **options))
 
 
 def test_folds_are_stratified(tmp_path):
@@ -43,7 +43,7 @@ TEN = np.arange(40) // 4
         ("h", {"hospital_column": "h"}, True),
         ("Hospital", {}, True),
         ("center_id", {}, True),
-        ("Tissue Source Site", {}, True),
+        ("Tissue BagRef Site", {}, True),
         ("tumor_site", {}, False),
         ("hospital", {"hospital_folds": False}, False),
     ],
@@ -116,7 +116,7 @@ def test_a_division_that_leaks_or_starves_is_refused(tmp_path, option, column, m
 def test_both_unmatched_sides_are_listed(tmp_path):
     cohort = write_cohort(tmp_path, shifted_bags(LABELS, 3, shift=0), LABELS)
     cohort["labels"].write_text(cohort["labels"].read_text().replace("a0007", "stranger"))
-    assert pose(settings_for(cohort)).seen.cohort.excluded == {
+    assert build_spec(settings_for(cohort)).seen.cohort.excluded == {
         "a0007": "no label",
         "stranger": "no slide",
     }

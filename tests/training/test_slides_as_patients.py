@@ -6,7 +6,7 @@ from tuning_cohorts import search_here, settings_for, write_table
 
 from eigenslide.core.errors import InputError
 from eigenslide.store import FeatureStore, Recipe, SlideRecord
-from eigenslide.training.tuning.spec import pose
+from eigenslide.training.tuning.spec import build_spec
 
 WIDTH = 64
 LABELS = np.random.default_rng(0).permutation(30) % 2
@@ -53,16 +53,16 @@ def opaque(patient, n):
 def test_several_slides_of_one_patient_are_noticed(tmp_path, name, options, evidence):
     cohort = by_slide(tmp_path, name, **options)
     with pytest.raises(InputError, match=f"but {evidence} suggest.*--slide-table"):
-        pose(settings_for(cohort))
-    assert len(pose(settings_for(cohort, slides_are_patients=True)).seen) > 30
-    assert len(pose(settings_for(cohort, labels=tmp_path / "slides.csv")).seen) == 30
+        build_spec(settings_for(cohort))
+    assert len(build_spec(settings_for(cohort, slides_are_patients=True)).seen) > 30
+    assert len(build_spec(settings_for(cohort, labels=tmp_path / "slides.csv")).seen) == 30
 
 
 @pytest.mark.parametrize(
     "name", [opaque, lambda p, n: f"site{p % 6}_{n}", lambda p, n: f"{'tn'[LABELS[p]]}_{n}"]
 )
 def test_one_slide_a_patient_passes(tmp_path, name):
-    assert len(pose(settings_for(by_slide(tmp_path, name, likeness=1, each=1))).seen) == 30
+    assert len(build_spec(settings_for(by_slide(tmp_path, name, likeness=1, each=1))).seen) == 30
 
 
 def test_the_leak_is_real_and_the_grouping_closes_it(tmp_path):
@@ -85,4 +85,4 @@ def test_real_patients_of_one_hospital_are_not_taken_for_one(real_data, tmp_path
     ids, labels = [f"s{n}" for n in range(len(bags))], table[target].fillna("")[list(bags)]
     write_table(tmp_path / "y.csv", slide_id=ids, y=labels)
     cohort = {"workspace": tmp_path, "features": "a", "labels": tmp_path / "y.csv", "target": "y"}
-    assert len(pose(settings_for(cohort)).seen) > 400
+    assert len(build_spec(settings_for(cohort)).seen) > 400

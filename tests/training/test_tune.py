@@ -32,7 +32,7 @@ from eigenslide.core.settings import Workspace
 from eigenslide.store import FeatureStore, Recipe
 from eigenslide.training.registry.client import mlflow_client, tracking_uri
 from eigenslide.training.registry.models import load_model
-from eigenslide.training.tuning.spec import pose
+from eigenslide.training.tuning.spec import build_spec
 
 LABELS = np.arange(60) % 2
 NAMES = np.array(["MSS", "MSI"])
@@ -53,7 +53,7 @@ def study(tmp_path_factory, ray_session):
     cohort = write_cohort(root, BAGS, NAMES[LABELS], side=SIDES, split=split)
     options = {"side_column": "side", "split_column": "split", "set": {"C": "1,10"}, **cohort}
     options |= {"model": "m", "aggregator": "mean", "bootstraps": 100}
-    fit_here(pose(settings_for(options)), root / "search", most=3)
+    fit_here(build_spec(settings_for(options)), root / "search", most=3)
     with chdir(elsewhere):
         report = tune(**options)
     assert not list(elsewhere.iterdir())

@@ -1,1 +1,1 @@
-"""Aggregators turn a patient's bag of tile vectors into class probabilities."""
+"""Aggregators turn a patient's bag of tile vectors into scores."""

@@ -7,6 +7,7 @@ Two classes share one attention branch (CLAM-SB); more get a branch each (CLAM-M
 balanced by weight, not by sampling.
 """
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import ClassVar
 
@@ -17,7 +18,6 @@ from torch import Tensor, nn
 from eigenslide.core.settings import settings
 from eigenslide.training.aggregators.network import (
     Attended,
-    Blocks,
     GatedAttention,
     each,
     pool,
@@ -25,7 +25,7 @@ from eigenslide.training.aggregators.network import (
 )
 from eigenslide.training.aggregators.neural import Fraction, Rate, Units
 from eigenslide.training.aggregators.tiles import TileAggregator, TileSettings
-from eigenslide.training.tasks.classification import Classification, CrossEntropy
+from eigenslide.training.tasks.base import Task
 
 
 @settings
@@ -96,7 +96,7 @@ class ClamSettings(AttentionSettings):
 
 
 class _ClusteringAttention(GatedAttention):
-    def __init__(self, width: int, task: Classification, settings: ClamSettings) -> None:
+    def __init__(self, width: int, task: Task, settings: ClamSettings) -> None:
         hidden = settings.hidden
         super().__init__(
             width, task.n_outputs, hidden=hidden, gate=settings.gate, heads=task.n_outputs
@@ -104,7 +104,7 @@ class _ClusteringAttention(GatedAttention):
         self.settings = settings
         self.dropout = nn.Dropout(settings.dropout)
         self.classifier = nn.Linear(hidden, task.n_outputs)
-        self.clusters = nn.Linear(hidden, task.n_classes)
+        self.clusters = nn.Linear(hidden, task.n_scores)
 
     def embed(self, rows: Tensor) -> Tensor:
         values: Tensor = self.dropout(super().embed(rows))
@@ -118,11 +118,12 @@ class _ClusteringAttention(GatedAttention):
         slopes = contrast[:, None] * self.classifier.weight
         return shares(attended, slopes, contrast @ self.classifier.bias)
 
-    def loss(self, bag: Blocks[Tensor], label: int, criterion: CrossEntropy) -> Tensor:
-        (block,) = map(self.attend, bag)
+    def loss(self, bags: Sequence[Tensor], task: Task, targets: Tensor, weights: Tensor) -> Tensor:
+        (block,), (target,), (weight,) = map(self.attend, bags), targets, weights
         share = self.settings.clustering_weight
-        clustering = criterion.weights[label] * self._clustering_loss(*block, label)
-        return criterion(self.classify([block]), label) * (1 - share) + clustering * share
+        clustering = weight * self._clustering_loss(*block, int(target.argmax()))
+        own = task.loss(self.classify([block])[None].float(), targets, weights)
+        return torch.lerp(own, clustering, share)
 
     def _clustering_loss(self, logits: Tensor, values: Tensor, label: int) -> Tensor:
         """The smooth SVM loss. Only the most attended tiles of the true class's branch belong."""
@@ -139,6 +140,7 @@ class _ClusteringAttention(GatedAttention):
 
 class Clam(TileAggregator[ClamSettings]):
     name = "clam"
+    tasks: ClassVar = {"classification"}
     Settings = ClamSettings
     grid: ClassVar = {"learning_rate": (2e-4, 5e-4)}
 

@@ -4,13 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence, Set
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
 from eigenslide.core.arrays import Array
 from eigenslide.core.errors import InputError
 from eigenslide.core.settings import validated
 from eigenslide.training.aggregators.summaries import Summary
+from eigenslide.training.tasks.base import Task
 
 S = TypeVar("S")
 
@@ -22,12 +20,9 @@ Both levels may be lazy and larger than memory. Summaries may be read-only, and 
 
 Takes = Literal["features", "probabilities", "pixels"]
 
-Labels = Sequence[int] | NDArray[np.integer[Any]]
-"""Each patient's class, counted from 0. Of two classes, 1 is the positive one."""
-
 
 class Aggregator(ABC, Generic[S]):
-    """One configuration of a model from a bag's summary to class probabilities."""
+    """One configuration of a model from a summary to scores, such as class probabilities."""
 
     name: ClassVar[str]
     Settings: ClassVar[type[Any]]
@@ -35,21 +30,22 @@ class Aggregator(ABC, Generic[S]):
     grid: ClassVar[Mapping[str, Sequence[object]]] = {}
     """The values that a search tries unless told otherwise, by setting."""
     takes: ClassVar[Takes] = "features"
-    native_threshold: ClassVar[float | None] = None
-    """The probability at or above which the method itself calls a patient positive, if any."""
+    tasks: ClassVar[Set[str] | None] = {"classification"}
+    """The tasks that it can learn. None stands for any."""
 
-    def __init__(self, settings: S, *, width: int, n_classes: int) -> None:
-        if self.takes == "probabilities" and width != n_classes and (width, n_classes) != (1, 2):
+    def __init__(self, settings: S, *, width: int, task: Task) -> None:
+        if self.tasks is not None and task.name not in self.tasks:
+            raise InputError(f"aggregator {self.name!r} can't learn {task.name}; try 'mean'")
+        self.settings, self.width, self.task = settings, width, task
+        self.n_classes = task.n_scores
+        if self.takes == "probabilities" and width not in (task.n_scores, task.n_outputs):
             raise InputError(
-                f"aggregator {self.name!r} needs tile probabilities of {n_classes} classes, but "
-                f"these tiles hold {width:,} values each; for vectors, choose one such as 'mean'"
+                f"aggregator {self.name!r} needs tile probabilities of {task.n_scores} classes, "
+                f"but these tiles hold {width:,} values each; for vectors, choose one like 'mean'"
             )
-        self.settings = settings
-        self.width = width
-        self.n_classes = n_classes
 
     @classmethod
-    def search_space(cls, given: Set[str], *, n_classes: int) -> Mapping[str, Sequence[object]]:
+    def search_space(cls, given: Set[str], task: Task) -> Mapping[str, Sequence[object]]:
         """The grid, for a user who gives values for these settings."""
         return cls.grid
 
@@ -82,12 +78,15 @@ class Aggregator(ABC, Generic[S]):
         return (4,)
 
     @abstractmethod
-    def fit(self, bags: Bags, labels: Labels, *, seed: int, device: str = "cpu") -> None:
-        """Learn afresh. A patient weighs the same however many summaries it has."""
+    def fit(self, bags: Bags, labels: Array, *, seed: int, device: str = "cpu") -> None:
+        """Learn afresh. A patient weighs the same however many summaries it has.
+
+        `labels` are the task's targets: for classes, numbers from 0, and of two 1 is positive.
+        """
 
     @abstractmethod
     def predict(self, summaries: Sequence[Array]) -> Array:
-        """Class probabilities, (len(summaries), n_classes)."""
+        """(len(summaries), scores). For classes, their probabilities."""
 
     @abstractmethod
     def tile_scores(self, features: Array, *, class_index: int = 1) -> Array:
@@ -98,7 +97,7 @@ class Aggregator(ABC, Generic[S]):
         return features
 
     def explain(self, summary: Array, view: Array, *, class_index: int) -> tuple[Array, Array]:
-        """One bag's class probabilities and tile scores. Override it where one pass gives both."""
+        """One bag's scores and its tiles'. Override it where one pass gives both."""
         return self.predict([summary])[0], self.tile_scores(view, class_index=class_index)
 
     @abstractmethod
@@ -107,4 +106,4 @@ class Aggregator(ABC, Generic[S]):
 
     @abstractmethod
     def load_state(self, state: Mapping[str, Array]) -> None:
-        """Take the `state` of an aggregator with the same settings, width and classes."""
+        """Take the `state` of an aggregator with the same settings, width and task."""

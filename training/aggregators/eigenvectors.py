@@ -149,7 +149,7 @@ class Anchored(EigenvectorAggregator[AnchoredSettings]):
         mean, vectors, _ = map(self.tensor, self.summary.unpack(summary))
         centre = network.embedding(self.standardise(mean))
         axes = (vectors / self.scale) @ network.embedding.weight.T
-        contrast = self.task.contrast(class_index).to(self.device)
+        contrast = self.tensor(self.task.contrast(class_index))
         slopes = (contrast @ network.classifier.weight).view(self.settings.heads, -1).sum(0)
         offset = contrast @ network.classifier.bias
         scores = np.empty(len(view))

@@ -33,6 +33,7 @@ from eigenslide.training.aggregators.network import (
 from eigenslide.training.aggregators.neural import Rate, Units
 from eigenslide.training.aggregators.pooling import tile_scaling
 from eigenslide.training.aggregators.tiles import TileAggregator, TileCount, TileSettings
+from eigenslide.training.tasks.base import Task
 
 Architecture = Literal["A", "B", "C", "D"]
 Pooling = Literal["mean", "max"]
@@ -46,7 +47,7 @@ _LARGEST_MAP = 6
 PAPER_PATCH_PX = (32, 64, 128, 256, 512, 1024)
 BEST_PATCH_PX = 256
 
-_MOST_STEP_PX = 2 * 1024**2
+_MAX_STEP_PX = 2 * 1024**2
 _COLOUR_JITTER = 0.1
 
 
@@ -151,14 +152,15 @@ class Idh1(TileAggregator[Idh1Settings]):
     Settings = Idh1Settings
     grid: ClassVar = {"pooling": ("mean", "max")}
     takes = "pixels"
+    tasks: ClassVar = {"classification"}
 
-    def __init__(self, settings: Idh1Settings, *, width: int, n_classes: int) -> None:
+    def __init__(self, settings: Idh1Settings, *, width: int, task: Task) -> None:
         self.tile_px = _side(width)
         self.patch_px = settings.patch_px or min(BEST_PATCH_PX, self.tile_px)
         self.architecture = settings.architecture or _paper_architecture(self.patch_px)
         _refuse_impossible(self.architecture, self.patch_px, self.tile_px)
-        tiles = min(settings.tiles_per_step, max(1, _MOST_STEP_PX // self.tile_px**2))
-        super().__init__(replace(settings, tiles_per_step=tiles), width=width, n_classes=n_classes)
+        tiles = min(settings.tiles_per_step, max(1, _MAX_STEP_PX // self.tile_px**2))
+        super().__init__(replace(settings, tiles_per_step=tiles), width=width, task=task)
 
     @classmethod
     def completed(cls, settings: Idh1Settings, *, width: int) -> list[Idh1Settings]:

@@ -17,9 +17,10 @@ from sklearn.svm import SVC
 from eigenslide.core.arrays import Array
 from eigenslide.core.errors import InputError
 from eigenslide.core.settings import settings
-from eigenslide.training.aggregators.base import Aggregator, Bags, Labels
-from eigenslide.training.aggregators.pooling import as_table, class_weights
+from eigenslide.training.aggregators.base import Aggregator, Bags
+from eigenslide.training.aggregators.pooling import as_table
 from eigenslide.training.aggregators.summaries import Histogram
+from eigenslide.training.tasks.base import Task
 
 Kernel = Literal["linear", "rbf", "sigmoid", "poly"]
 
@@ -44,21 +45,20 @@ class Mag(Aggregator[MagSettings]):
         "positive_weight": ("balanced", 0.95),
     }
     takes = "probabilities"
-    native_threshold = 0.5
 
-    def __init__(self, settings: MagSettings, *, width: int, n_classes: int) -> None:
-        super().__init__(settings, width=width, n_classes=n_classes)
-        if n_classes > 2 and settings.positive_weight != "balanced":
+    def __init__(self, settings: MagSettings, *, width: int, task: Task) -> None:
+        super().__init__(settings, width=width, task=task)
+        if self.n_classes > 2 and settings.positive_weight != "balanced":
             raise InputError(
-                f"positive_weight needs two classes, but there are {n_classes}; leave it out"
+                f"positive_weight needs two classes, but there are {self.n_classes}; leave it out"
             )
 
     @classmethod
-    def search_space(cls, given: Set[str], *, n_classes: int) -> Mapping[str, Sequence[object]]:
+    def search_space(cls, given: Set[str], task: Task) -> Mapping[str, Sequence[object]]:
         """A fully stated SVM is meant for the paper's ten bins, unless `bins` is given too."""
         if given >= {"kernel", "C", "positive_weight"}:
             return {}
-        return cls.grid if n_classes == 2 else {**cls.grid, "positive_weight": ("balanced",)}
+        return cls.grid if task.n_scores == 2 else {**cls.grid, "positive_weight": ("balanced",)}
 
     @property
     def summary(self) -> Histogram:
@@ -69,11 +69,11 @@ class Mag(Aggregator[MagSettings]):
         weighted = self.settings.positive_weight != "balanced"
         return (1, self.settings.kernel != "linear", weighted, self.settings.bins, self.settings.C)
 
-    def fit(self, bags: Bags, labels: Labels, *, seed: int, device: str = "cpu") -> None:
-        rows, targets, weights = as_table(bags, labels, self._class_weights(labels))
+    def fit(self, bags: Bags, labels: Array, *, seed: int, device: str = "cpu") -> None:
+        rows, targets, weights = as_table(bags, labels, self._weights(labels))
         rows = rows.astype(np.float64)
         # scikit-learn's gamma="scale", with each patient counted once.
-        _, _, per_patient = as_table(bags, labels, np.ones(self.n_classes))
+        _, _, per_patient = as_table(bags, labels, np.ones(len(labels)))
         squares = np.square(rows - rows.mean()).sum(axis=1)
         gamma = 1 / (np.average(squares, weights=per_patient) or 1)
         classes = [1] if self.n_classes == 2 else range(self.n_classes)
@@ -123,9 +123,6 @@ class Mag(Aggregator[MagSettings]):
         margins = kernel @ self._state["duals"] + self._state["intercepts"]
         return np.hstack([-margins, margins]) if self.n_classes == 2 else np.asarray(margins)
 
-    def _class_weights(self, labels: Labels) -> Array:
-        balanced = class_weights(labels, self.n_classes)
-        positive = self.settings.positive_weight
-        if positive == "balanced":
-            return balanced
-        return np.array([1 - positive, positive])
+    def _weights(self, labels: Array) -> Array:
+        balanced, positive = self.task.weights(labels), self.settings.positive_weight
+        return balanced if positive == "balanced" else np.where(labels, positive, 1 - positive)

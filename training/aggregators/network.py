@@ -1,7 +1,7 @@
 """How a network sees a bag, and gated attention (Ilse, Tomczak and Welling, 2018)."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Generic, Protocol, TypeVar
@@ -9,7 +9,7 @@ from typing import Generic, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
-from eigenslide.training.tasks.classification import CrossEntropy
+from eigenslide.training.tasks.base import Task
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -50,7 +50,7 @@ class _Lazy(Generic[T, U]):
 
 
 class Network(nn.Module, ABC):
-    """Maps blocks of (rows, D) to the bag's outputs. A training step has a single block."""
+    """Maps blocks of (rows, D) to the bag's outputs."""
 
     @abstractmethod
     def forward(self, bag: Blocks[Tensor]) -> Tensor:
@@ -64,8 +64,10 @@ class Network(nn.Module, ABC):
         """The outputs and the evidence."""
         return self.forward(bag), self.evidence(bag, contrast)
 
-    def loss(self, bag: Blocks[Tensor], label: int, criterion: CrossEntropy) -> Tensor:
-        return criterion(self.forward(bag), label)
+    def loss(self, bags: Sequence[Tensor], task: Task, targets: Tensor, weights: Tensor) -> Tensor:
+        """Of one step's patients, each of whom has a single block."""
+        outputs = torch.stack([self.forward([rows]) for rows in bags])
+        return task.loss(outputs.float(), targets, weights)
 
 
 Attended = Blocks[tuple[Tensor, Tensor]]

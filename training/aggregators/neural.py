@@ -1,7 +1,7 @@
 """An aggregator that is a network: its training loop, predicting and saving."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import KW_ONLY
 from functools import cache
@@ -15,14 +15,14 @@ from torch.optim.adam import adam
 
 from eigenslide.core.arrays import Array
 from eigenslide.core.settings import settings
-from eigenslide.training.aggregators.base import Aggregator, Bags, Labels
+from eigenslide.training.aggregators.base import Aggregator, Bags
 from eigenslide.training.aggregators.network import Blocks, Network
-from eigenslide.training.tasks.classification import Classification, CrossEntropy
+from eigenslide.training.tasks.base import Task
 
 Precision = Literal["auto", "fp32"]
 
 # With fewer rows, casting the weights costs about what the faster products save.
-_FEWEST_BF16_ROWS = 32
+_MIN_BF16_ROWS = 32
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Rate = Annotated[float, Field(gt=0, le=1)]
@@ -31,7 +31,7 @@ Units = Annotated[int, Field(ge=1, le=8192)]
 
 def step_dtype(precision: Precision, device: torch.device, n_rows: int) -> torch.dtype:
     """The type in which to train on `n_rows` rows."""
-    mixed = precision == "auto" and n_rows >= _FEWEST_BF16_ROWS and has_native_bf16(device)
+    mixed = precision == "auto" and n_rows >= _MIN_BF16_ROWS and has_native_bf16(device)
     return torch.bfloat16 if mixed else torch.float32
 
 
@@ -77,10 +77,10 @@ class TrainingSettings:
 def train(
     network: Network,
     bags: Bags,
-    labels: Labels,
+    labels: Array,
     *,
+    task: Task,
     rows_of: Callable[[Array], Tensor],
-    criterion: CrossEntropy,
     settings: TrainingSettings,
     betas: tuple[float, float],
     rng: np.random.Generator,
@@ -89,18 +89,28 @@ def train(
 
     A step runs in mixed precision when its rows are bf16.
     """
-    optimiser = _Adam(list(network.parameters()), settings, betas)
+    parameters: list[Tensor] = list(network.parameters())
+    optimiser, size = _Adam(parameters, settings, betas), task.patients_per_step
+    targets = parameters[0].new_tensor(task.loss_targets(labels, smoothing=settings.smoothing))
+    weights = parameters[0].new_tensor(task.weights(labels) / size)
     # Without a start of its own for each patient, an epoch could be all small sub-bags.
     starts = rng.integers(1 << 30, size=len(bags)).tolist()
+
+    def rows_in(epoch: int, patient: int) -> Tensor:
+        summaries = bags[patient]
+        return rows_of(summaries[(starts[patient] + epoch) % len(summaries)])
+
     network.train()
     with torch.enable_grad(), denormals_flushed():
         for epoch in range(settings.epochs):
-            for patient in rng.permutation(len(bags)).tolist():
-                summaries = bags[patient]
-                rows = rows_of(summaries[(starts[patient] + epoch) % len(summaries)])
-                mixed = rows.dtype == torch.bfloat16
-                with torch.autocast(rows.device.type, torch.bfloat16, enabled=mixed):
-                    loss = network.loss([rows], int(labels[patient]), criterion)
+            order = rng.permutation(len(bags)).tolist()
+            own_targets, own_weights = targets[order], weights[order]
+            for first in range(0, len(order), size):
+                step = slice(first, first + size)
+                rows = [rows_in(epoch, patient) for patient in order[step]]
+                mixed = any(each.dtype == torch.bfloat16 for each in rows)
+                with torch.autocast(targets.device.type, torch.bfloat16, enabled=mixed):
+                    loss = network.loss(rows, task, own_targets[step], own_weights[step])
                 optimiser.step(loss)
     network.eval()
 
@@ -147,12 +157,9 @@ class NeuralAggregator(Aggregator[S]):
     """Subclasses give the network, and say how a summary becomes its rows."""
 
     betas: ClassVar[tuple[float, float]] = (0.9, 0.999)
+    tasks: ClassVar[Set[str] | None] = None
     network: Network
-
-    def __init__(self, settings: S, *, width: int, n_classes: int) -> None:
-        super().__init__(settings, width=width, n_classes=n_classes)
-        self.task = Classification(n_classes)
-        self.device = torch.device("cpu")
+    device = torch.device("cpu")
 
     @abstractmethod
     def build(self) -> Network:
@@ -170,11 +177,8 @@ class NeuralAggregator(Aggregator[S]):
     def all_rows(self, summary: Array) -> Blocks[Tensor]:
         """The network's input for a prediction."""
 
-    def fit(self, bags: Bags, labels: Labels, *, seed: int, device: str = "cpu") -> None:
+    def fit(self, bags: Bags, labels: Array, *, seed: int, device: str = "cpu") -> None:
         self.device = torch.device(device)
-        criterion = CrossEntropy(
-            labels, self.n_classes, smoothing=self.settings.smoothing, device=device
-        )
         rng = np.random.default_rng(seed)
         self.centre, self.scale = map(self.tensor, self.scaling(bags, rng))
         with seeded(seed, self.device):
@@ -184,7 +188,7 @@ class NeuralAggregator(Aggregator[S]):
                 bags,
                 labels,
                 rows_of=lambda summary: self.training_rows(summary, rng),
-                criterion=criterion,
+                task=self.task,
                 settings=self.settings,
                 betas=self.betas,
                 rng=rng,
@@ -192,11 +196,10 @@ class NeuralAggregator(Aggregator[S]):
 
     @torch.no_grad()
     def predict(self, summaries: Sequence[Array]) -> Array:
-        probabilities = np.empty((len(summaries), self.n_classes))
-        for index, row in enumerate(probabilities):
-            outputs = self.network(self.all_rows(summaries[index]))
-            row[:] = self.task.probabilities(outputs.cpu()).numpy()
-        return probabilities
+        outputs = np.empty((len(summaries), self.task.n_outputs))
+        for index, row in enumerate(outputs):
+            row[:] = self.network(self.all_rows(summaries[index])).cpu().numpy()
+        return self.task.scores(outputs)
 
     @abstractmethod
     def explain(self, summary: Array, view: Array, *, class_index: int) -> tuple[Array, Array]: ...
@@ -228,7 +231,7 @@ class NeuralAggregator(Aggregator[S]):
 
     @torch.no_grad()
     def explain_rows(self, bag: Blocks[Tensor], class_index: int) -> tuple[Array, Array]:
-        """The class probabilities, and the network's evidence for each row of `bag`."""
-        contrast = self.task.contrast(class_index).to(self.device)
+        """The scores, and the network's evidence for each row of `bag`."""
+        contrast = self.tensor(self.task.contrast(class_index))
         outputs, evidence = self.network.explain(bag, contrast)
-        return self.task.probabilities(outputs.cpu()).numpy(), evidence.cpu().numpy()
+        return self.task.scores(outputs.cpu().numpy()), evidence.cpu().numpy()

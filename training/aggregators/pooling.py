@@ -1,4 +1,4 @@
-"""Pool the tiles into one vector, standardise it, and fit a logistic regression."""
+"""Pool the tiles into one vector, standardise it, and fit a linear model."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -8,22 +8,20 @@ from typing import ClassVar
 
 import numpy as np
 from pydantic import PositiveFloat
-from scipy.special import softmax
 
 from eigenslide.core.arrays import Array, blocks, project
-from eigenslide.core.errors import InputError
 from eigenslide.core.settings import settings
-from eigenslide.training.aggregators.base import Aggregator, Bags, Labels
+from eigenslide.training.aggregators.base import Aggregator, Bags
 from eigenslide.training.aggregators.summaries import Max, Mean
 
-_MOST_PATIENTS = 512
+_MAX_PATIENTS = 512
 
 
 def tile_scaling(
     bags: Bags, moments: Callable[[Array], tuple[Array, Array]], rng: np.random.Generator
 ) -> tuple[Array, Array]:
     """Pool each bag's mean and variance, so that a large bag counts no more than a small one."""
-    patients = rng.permutation(len(bags))[:_MOST_PATIENTS].tolist()
+    patients = rng.permutation(len(bags))[:_MAX_PATIENTS].tolist()
     sums = sum(_raw_moments(*moments(bags[patient][0])) for patient in patients)
     centre, square = np.asarray(sums) / len(patients)
     return centre, usable_scale(centre, square - centre**2)
@@ -48,24 +46,12 @@ def usable_scale(centre: Array, variance: Array) -> Array:
     return np.asarray(np.maximum(deviation, floor))
 
 
-def class_weights(labels: Labels, n_classes: int) -> Array:
-    """Inverse class frequencies, scaled so that the average patient weighs 1."""
-    counts = np.bincount(labels, minlength=n_classes)
-    if not counts.all():
-        raise InputError(
-            f"every class needs a training patient, but the counts are {counts.tolist()}; "
-            "use fewer folds or merge the rare classes"
-        )
-    return np.asarray(counts.sum() / (n_classes * counts))
-
-
-def as_table(bags: Bags, labels: Labels, weights: Array) -> tuple[Array, Array, Array]:
-    """Stack one-vector summaries: rows, their labels, and their shares of the class's weight."""
+def as_table(bags: Bags, labels: Array, weights: Array) -> tuple[Array, Array, Array]:
+    """Stack one-vector summaries: rows, their labels, and their shares of the patient's weight."""
     counts = np.array([len(summaries) for summaries in bags])
     row_type = np.dtype((np.float32, len(bags[0][0])))
     rows = np.fromiter(chain.from_iterable(bags), row_type, count=counts.sum())
-    shares = weights[np.asarray(labels)] / counts
-    return rows, np.repeat(labels, counts), np.repeat(shares, counts)
+    return rows, np.repeat(labels, counts, axis=0), np.repeat(weights / counts, counts)
 
 
 @settings
@@ -77,6 +63,7 @@ class PoolingSettings:
 
 class _Pooling(Aggregator[PoolingSettings]):
     Settings = PoolingSettings
+    tasks = None
     grid: ClassVar = {"C": (1.0, 10.0, 100.0)}
 
     @property
@@ -84,11 +71,10 @@ class _Pooling(Aggregator[PoolingSettings]):
         # Sub-bags are noisier than whole bags, so on them a near tie shouldn't go to the lowest C.
         return (1, abs(math.log(self.settings.C / PoolingSettings().C)), self.settings.C)
 
-    def fit(self, bags: Bags, labels: Labels, *, seed: int, device: str = "cpu") -> None:
-        from sklearn.linear_model import LogisticRegression
+    def fit(self, bags: Bags, labels: Array, *, seed: int, device: str = "cpu") -> None:
         from sklearn.preprocessing import StandardScaler
 
-        rows, targets, weights = as_table(bags, labels, class_weights(labels, self.n_classes))
+        rows, targets, weights = as_table(bags, labels, self.task.weights(labels))
         centre, variance = np.empty(self.width), np.empty(self.width)
         for columns in blocks(self.width, values_each=len(rows)):
             moments = StandardScaler().fit(rows[:, columns], sample_weight=weights)
@@ -96,18 +82,14 @@ class _Pooling(Aggregator[PoolingSettings]):
         scale = usable_scale(centre, variance)
         rows -= centre
         rows /= scale
-        model = LogisticRegression(C=self.settings.C / self.width, max_iter=1000)
-        model.fit(rows, targets, sample_weight=weights)
-        slopes = model.coef_ / scale
-        intercepts = model.intercept_ - slopes @ centre
-        if self.n_classes == 2:
-            slopes = np.concatenate([-slopes, slopes]) / 2
-            intercepts = np.concatenate([-intercepts, intercepts]) / 2
-        self.load_state({"slopes": slopes, "intercepts": intercepts})
+        penalty = self.width / self.settings.C
+        slopes, intercepts = self.task.fit_linear(rows, targets, weights, penalty=penalty)
+        slopes = slopes / scale
+        self.load_state({"slopes": slopes, "intercepts": intercepts - slopes @ centre})
 
     def predict(self, summaries: Sequence[Array]) -> Array:
-        logits = np.reshape([self._slopes @ row for row in summaries], (-1, self.n_classes))
-        return np.asarray(softmax(logits + self._intercepts, axis=1))
+        outputs = np.reshape([self._slopes @ row for row in summaries], (-1, self.task.n_scores))
+        return self.task.scores(outputs + self._intercepts)
 
     def tile_scores(self, features: Array, *, class_index: int = 1) -> Array:
         """The logit that each tile would get as a bag of its own."""
@@ -124,7 +106,7 @@ class _Pooling(Aggregator[PoolingSettings]):
 
 
 class MeanPooling(_Pooling):
-    """Class-balanced logistic regression on the mean tile."""
+    """A linear model on the mean tile. For classes, a class-balanced logistic regression."""
 
     name = "mean"
 
@@ -134,7 +116,7 @@ class MeanPooling(_Pooling):
 
 
 class MaxPooling(_Pooling):
-    """Class-balanced logistic regression on each feature's maximum over the tiles."""
+    """The same on each feature's maximum over the tiles."""
 
     name = "max"
 

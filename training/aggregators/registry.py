@@ -7,12 +7,16 @@ from typing import Any
 from eigenslide.core.errors import InputError
 from eigenslide.core.settings import Frozen
 from eigenslide.training.aggregators.base import Aggregator
+from eigenslide.training.tasks.base import Task
 
 ENTRY_POINT_GROUP = "eigenslide.aggregators"
 
-DEFAULT_FOR_FEATURES = ("mean", "anchored", "cimil")
-DEFAULT_FOR_PROBABILITIES = ("counting", "averaging", "mag")
-DEFAULT_FOR_PIXELS = ("idh1",)
+DEFAULTS = {
+    "features": ("mean", "anchored", "cimil"),
+    "probabilities": ("counting", "averaging", "mag"),
+    "pixels": ("idh1",),
+}
+"""What is searched unless the user says, by what the feature set holds."""
 
 BUILT_IN = {
     "mean": "pooling:MeanPooling",
@@ -80,7 +84,10 @@ class Configuration(Frozen):
     aggregator: str
     settings: dict[str, Any]
 
-    def build(self, width: int, n_classes: int) -> Aggregator[Any]:
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())
+
+    def build(self, width: int, task: Task) -> Aggregator[Any]:
         """An aggregator that is yet to be fitted."""
         kind = aggregator_class(self.aggregator)
-        return kind(kind.configure(self.settings), width=width, n_classes=n_classes)
+        return kind(kind.configure(self.settings), width=width, task=task)

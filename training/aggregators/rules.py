@@ -7,7 +7,7 @@ import numpy as np
 
 from eigenslide.core.arrays import Array
 from eigenslide.core.settings import settings
-from eigenslide.training.aggregators.base import Aggregator, Bags, Labels, Takes
+from eigenslide.training.aggregators.base import Aggregator, Bags, Takes
 from eigenslide.training.aggregators.summaries import (
     Mean,
     MeanProbability,
@@ -26,13 +26,12 @@ class FixedRule(Aggregator[NoSettings]):
 
     Settings = NoSettings
     takes: ClassVar[Takes] = "probabilities"
-    native_threshold = 0.5
 
     @property
     def complexity(self) -> tuple[float, ...]:
         return (0,)
 
-    def fit(self, bags: Bags, labels: Labels, *, seed: int, device: str = "cpu") -> None:
+    def fit(self, bags: Bags, labels: Array, *, seed: int, device: str = "cpu") -> None:
         pass
 
     def predict(self, summaries: Sequence[Array]) -> Array:

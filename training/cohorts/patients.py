@@ -6,14 +6,14 @@ CLAM lists them in the label table (`case_id`, `slide_id`), and STAMP in a secon
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Self, TypeVar
 
 from eigenslide.core.errors import InputError, some_of
 from eigenslide.core.identifiers import IdIndex, patient_id_of, tcga_barcode
 from eigenslide.core.table_files import name_key
 from eigenslide.core.tables import Table, is_missing, read_table
-from eigenslide.training.cohorts.spellings import side_of, usual_spellings
+from eigenslide.training.cohorts.spellings import number_in, side_of, usual_spellings
 
 T = TypeVar("T")
 
@@ -86,13 +86,16 @@ def _row_ids(table: Table, column: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Patients:
+class PatientTable:
     """A table's rows by patient."""
 
     table: Table
     id_column: str
     rows: dict[str, list[int]]
     rows_without_id: list[int]
+
+    def without(self, patients: Collection[str]) -> Self:
+        return replace(self, rows={p: rows for p, rows in self.rows.items() if p not in patients})
 
     def merge(self, column: str, values: Sequence[T | None], *, advice: str = "") -> dict[str, T]:
         """One of the rows' `values` for each patient who has any. Rows that differ are refused."""
@@ -116,7 +119,7 @@ class Patients:
         return merged
 
 
-def group_by_patient(table: Table, id_column: str) -> Patients:
+def group_by_patient(table: Table, id_column: str) -> PatientTable:
     """Ids lose only the spaces around them, and TCGA samples become their patient."""
     rows: dict[str, list[int]] = {}
     for index, patient in enumerate(_row_ids(table, id_column)):
@@ -127,17 +130,31 @@ def group_by_patient(table: Table, id_column: str) -> Patients:
             )
         rows.setdefault(patient, []).append(index)
     without_id = rows.pop("", [])
-    return Patients(table, id_column, dict(sorted(rows.items())), without_id)
+    return PatientTable(table, id_column, dict(sorted(rows.items())), without_id)
 
 
-def read_texts(patients: Patients, column: str) -> dict[str, str]:
+def read_texts(patients: PatientTable, column: str) -> dict[str, str]:
     """Each patient's value in its usual spelling. Patients without one are absent."""
     cells = patients.table.cells(column)
     usual = {c: None if is_missing(c) else text for c, text in usual_spellings(cells).items()}
     return patients.merge(column, [usual[cell] for cell in cells])
 
 
-def read_sides(patients: Patients, column: str) -> dict[str, str]:
+def read_numbers(patients: PatientTable, column: str) -> dict[str, float]:
+    """Each patient's number. Patients without one are absent."""
+    cells = patients.table.cells(column)
+    numbers = {cell: number_in(cell) for cell in set(cells)}
+    for rows in patients.rows.values():
+        for row in rows:
+            if numbers[cells[row]] is None and not is_missing(cells[row]):
+                raise InputError(
+                    f"{patients.table.where(row)}: column {column!r} has {cells[row]!r}, which "
+                    "isn't plainly a number; correct or empty it"
+                )
+    return patients.merge(column, [numbers[cell] for cell in cells])
+
+
+def read_sides(patients: PatientTable, column: str) -> dict[str, str]:
     """Each patient's side. Patients without one are absent."""
     cells = patients.table.cells(column)
     sides: dict[str, str | None] = {}
@@ -188,7 +205,7 @@ def read_clinical(
     return ClinicalValues({patient: values.get(patient) for patient in patients.rows})
 
 
-def read_slide_names(patients: Patients, slide_table: str | None) -> dict[str, tuple[str, ...]]:
+def read_slide_names(patients: PatientTable, slide_table: str | None) -> dict[str, tuple[str, ...]]:
     """Each patient's slides by name. Empty when the tables don't list slides."""
     if slide_table is None:
         column = patients.table.find(*SLIDE_COLUMNS)
@@ -212,7 +229,7 @@ def read_slide_names(patients: Patients, slide_table: str | None) -> dict[str, t
     return names
 
 
-def _names(patients: Patients, column: str) -> dict[str, tuple[str, ...]]:
+def _names(patients: PatientTable, column: str) -> dict[str, tuple[str, ...]]:
     """STAMP's file names may start with folders, which slide ids don't have."""
     cells = [re.sub(r".*[/\\](?=.*\.\w+$)", "", c.strip()) for c in patients.table.cells(column)]
     return {

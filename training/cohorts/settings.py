@@ -28,6 +28,8 @@ class LabelSettings(PatientSettings):
     _: KW_ONLY
     target: str
     """Column that holds the label."""
+    task: str | None = None
+    """What kind of label it is. By default classification."""
     positive: Annotated[tuple[str, ...], OneOrMore] = ()
     """Value of the target that counts as positive. May be repeated."""
     negative: Annotated[tuple[str, ...], OneOrMore] = ()

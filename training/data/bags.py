@@ -119,7 +119,7 @@ _loaded_code_key = cache(code_key)
 
 
 @dataclass(frozen=True)
-class Source:
+class BagRef:
     """Where one patient's tiles are, and the sub-bags to draw. Without draws, the whole bag."""
 
     slide_ids: tuple[str, ...]
@@ -127,7 +127,7 @@ class Source:
     block: int | None = None
     """The fold whose block of each vector is read, where the vectors were learned in folds."""
 
-    def bags(self, tiles: Array) -> Sequence[Array]:
+    def sub_bags(self, tiles: Array) -> Sequence[Array]:
         if self.draws is None:
             return [tiles]
         rows = self.draws.rows(tiles)
@@ -160,25 +160,25 @@ class Summaries:
     def __init__(self, features: FeatureSet, *, budget_bytes: float = 0) -> None:
         self._features, self._derived = features, features.derived
         self._budget_bytes = budget_bytes
-        self._kept: dict[tuple[Summary, Source], tuple[Sequence[Array], int]] = {}
+        self._kept: dict[tuple[Summary, BagRef], tuple[Sequence[Array], int]] = {}
         self._latest: Summary | None = None
         self.kept_bytes = 0
 
-    def prepare(self, summaries: Sequence[Summary], source: Source) -> None:
+    def prepare(self, summaries: Sequence[Summary], bag: BagRef) -> None:
         """Compute what the store lacks, reading the patient's tiles once at most."""
-        bags = cache(lambda: source.bags(self._tiles(source)))
+        bags = cache(lambda: bag.sub_bags(self._tiles(bag)))
         for summary in summaries:
-            self.stored(summary, source, bags)
+            self.stored(summary, bag, bags)
 
-    def of(self, summary: Summary, source: Source) -> Sequence[Array]:
+    def of(self, summary: Summary, bag: BagRef) -> Sequence[Array]:
         """One summary for each of the patient's bags."""
-        if kept := self._kept.get((summary, source)):
+        if kept := self._kept.get((summary, bag)):
             return kept[0]
         if isinstance(summary, Tiles):
-            tiles = self._tiles(source)
-            found, size = source.bags(tiles), tiles.nbytes
+            tiles = self._tiles(bag)
+            found, size = bag.sub_bags(tiles), tiles.nbytes
         else:
-            found = self.stored(summary, source, lambda: source.bags(self._tiles(source)))
+            found = self.stored(summary, bag, lambda: bag.sub_bags(self._tiles(bag)))
             size = sum(array.nbytes for array in found)
         # Epochs visit the patients in a cycle, in which evicting the oldest would keep nothing
         # that is wanted next. So only another summary's entries make room.
@@ -187,31 +187,31 @@ class Summaries:
             self.kept_bytes = sum(kept[1] for kept in self._kept.values())
             self._latest = summary
         if self.kept_bytes + size <= self._budget_bytes:
-            self._kept[summary, source] = found, size
+            self._kept[summary, bag] = found, size
             self.kept_bytes += size
         return found
 
-    def _tiles(self, source: Source) -> Array:
-        if source.block is None:
-            return self._features.bag_of_slides(source.slide_ids).features
-        block = self._features.recipe.block(source.block)
-        return narrowed_bag(self._features, source.slide_ids, lambda rows: rows[:, block]).features
+    def _tiles(self, bag: BagRef) -> Array:
+        if bag.block is None:
+            return self._features.bag_of_slides(bag.slide_ids).features
+        block = self._features.recipe.block(bag.block)
+        return narrowed_bag(self._features, bag.slide_ids, lambda rows: rows[:, block]).features
 
     def stored(
-        self, summary: Summary, source: Source, bags: Callable[[], Sequence[Array]]
+        self, summary: Summary, bag: BagRef, bags: Callable[[], Sequence[Array]]
     ) -> list[Array]:
         """The store's summaries of these bags, which it is given if it lacks them."""
         kind: type = type(summary)
         derived = self._derived.made_by(
             f"{kind.__module__}.{kind.__name__}", _loaded_code_key(kind)
         )
-        key = short_hash(summary.key, repr(source.draws), source.block)
-        packed = derived.get(key, source.slide_ids)
+        key = short_hash(summary.key, repr(bag.draws), bag.block)
+        packed = derived.get(key, bag.slide_ids)
         if packed is None:
             computed = {
                 str(i): np.ascontiguousarray(summary.compute(b)) for i, b in enumerate(bags())
             }
             packed = np.frombuffer(save(computed), np.uint8)
-            derived.put(key, source.slide_ids, packed)
+            derived.put(key, bag.slide_ids, packed)
         arrays = load(packed.tobytes())
         return [arrays[str(i)] for i in range(len(arrays))]

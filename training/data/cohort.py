@@ -1,21 +1,21 @@
 """From a clinical table to labelled patients."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from eigenslide.core.arrays import Array
 from eigenslide.core.errors import InputError, some_of
-from eigenslide.core.identifiers import tcga_barcode
-from eigenslide.core.table_files import name_key
 from eigenslide.core.tables import Table, is_missing, read_table
+from eigenslide.training.cohorts.hospitals import read_hospitals
 from eigenslide.training.cohorts.patients import (
     ID_COLUMNS,
-    Patients,
+    PatientTable,
     find_id_column,
     group_by_patient,
     read_sides,
@@ -32,25 +32,16 @@ from eigenslide.training.cohorts.spellings import (
     usual_spellings,
     value_key,
 )
-from eigenslide.training.tasks.classes import order_classes, read_labels
+from eigenslide.training.tasks.base import Strata, Task
+from eigenslide.training.tasks.predictions import Patients
+from eigenslide.training.tasks.registry import task_class
 
 T = TypeVar("T")
 
 
-UNKNOWN_HOSPITAL = "unknown"
 NO_FOLD = -1
 
 _LEAK = "a model would be scored on a patient that it learned from, so give each patient one value"
-
-# "site" alone isn't among them: it as often holds the tumour's place in the body.
-_HOSPITAL_NAMES = [
-    re.compile(rf"({stem})s?(id|name|code|no|nr|number)?")
-    for stem in (
-        "(source|referring|submitting)?hospital",
-        "(medical|clinical|study|trial|source|submitting)?(cent(er|re)|institut(e|ion))|clinic",
-        "(tissuesource|source|study|trial|clinical|submitting)site|tss|site(?=id$)",
-    )
-]
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,10 +49,8 @@ class Cohort:
     """One entry for each patient in every sequence, in order of patient id."""
 
     patient_ids: tuple[str, ...]
-    labels: NDArray[np.int64]
-    """Places in `classes`."""
-    classes: tuple[str, ...]
-    """Of two classes, the second is the positive one."""
+    task: Task
+    targets: Array
     hospitals: tuple[str, ...] | None = None
     clinical: tuple[str | None, ...] | None = None
     """What the prior reads: "left" or "right", or the prior column's text. None is unknown."""
@@ -77,13 +66,30 @@ class Cohort:
     id_column: str = ""
     notes: tuple[str, ...] = ()
     """Choices that were made in reading the table, for the user to see."""
+    task_notes: tuple[str, ...] = ()
+    """Those of them that shaped the task, which a trained model has settled already."""
 
     def __len__(self) -> int:
         return len(self.patient_ids)
 
-    def class_counts(self) -> dict[str, int]:
-        counts = np.bincount(self.labels, minlength=len(self.classes))
-        return dict(zip(self.classes, counts.tolist(), strict=True))
+    def counts(self) -> dict[str, int]:
+        return self.task.counts(self.targets)
+
+    @cached_property
+    def strata(self) -> Strata:
+        return self.task.strata(self.targets)
+
+    def in_split(self, split: Split) -> Array:
+        return np.array([own == split for own in self.splits or ["train"] * len(self)])
+
+    def patients(self, folds: Array | None = None) -> Patients:
+        return Patients.of(
+            self.targets,
+            ids=self.patient_ids,
+            folds=folds,
+            hospitals=self.hospitals,
+            clinical=self.clinical,
+        )
 
     def take(self, indices: Iterable[int] | NDArray[np.integer] | NDArray[np.bool_]) -> Self:
         """The patients at `indices`, in that order, or those that a mask selects."""
@@ -96,7 +102,7 @@ class Cohort:
         return replace(
             self,
             patient_ids=pick(self.patient_ids),
-            labels=self.labels[at],
+            targets=self.targets[at],
             hospitals=None if self.hospitals is None else pick(self.hospitals),
             clinical=None if self.clinical is None else pick(self.clinical),
             splits=None if self.splits is None else pick(self.splits),
@@ -109,19 +115,15 @@ def read_cohort(table_uri: str, settings: LabelSettings) -> Cohort:
     everyone = _read_patients(table_uri, settings)
     table = everyone.table
     cells, samples = table.cells(settings.target), samples_of_rows(table, everyone.id_column)
-    everyone, sample_notes = _one_sample_where_they_differ(everyone, samples, settings)
-    with_id = [cells[row] for rows in everyone.rows.values() for row in rows]
-    labelling = read_labels(with_id, settings)
-    # A value that the options leave out still contradicts another label of the same patient.
-    stated = {c: labelling.class_of.get(c) or (None if is_missing(c) else "") for c in set(cells)}
-    labels = everyone.merge(settings.target, [stated[cell] for cell in cells])
+    everyone, notes = _one_sample_where_they_differ(everyone, samples, settings)
+    task, labels, label_notes = task_class(settings.task).read_labels(everyone, settings)
     excluded = {
         patient: _why_unlabelled(settings.target, [cells[row].strip() for row in rows])
         for patient, rows in everyone.rows.items()
-        if not labels.get(patient)
+        if patient not in labels
     }
+    patients = everyone.without(excluded)
 
-    patients = _without(everyone, excluded)
     splits = _read_splits(patients, settings.split_column) if settings.split_column else None
     if splits is not None:
         excluded |= {p: "no split" for p in patients.rows if p not in splits}
@@ -129,42 +131,47 @@ def read_cohort(table_uri: str, settings: LabelSettings) -> Cohort:
     folds = _read_folds(patients, settings.fold_column, tested) if settings.fold_column else None
     if folds is not None:
         excluded = {p: "no fold" for p in patients.rows if p not in folds} | excluded
+    patients = everyone.without(excluded)
 
-    patients = _without(everyone, excluded)
     ids = tuple(patients.rows)
-    classes, notes = order_classes(
-        [labels[patient] for patient in ids],
-        training_labels=[labels[patient] for patient in ids if patient not in tested],
-        positive=labelling.positive,
-        target=settings.target,
-    )
-    place = {name: index for index, name in enumerate(classes)}
-    hospital_column = settings.hospital_column or _find_hospital_column(patients, settings)
-    if hospital_column != settings.hospital_column:
-        notes.append(f"column {hospital_column!r} names the hospitals")
-    labelled = {p: {samples[r] for r in patients.rows[p] if stated[cells[r]]} for p in ids}
+    kept, training = [labels[p] for p in ids], [labels[p] for p in ids if p not in tested]
+    task, task_notes = task.for_labels(kept, training, settings.target)
+    hospitals, hospital_notes = read_hospitals(patients, settings)
     return Cohort(
         patient_ids=ids,
-        labels=np.array([place[labels[patient]] for patient in ids], dtype=np.int64),
-        classes=classes,
-        hospitals=_read_hospitals(patients, hospital_column),
+        task=task,
+        targets=task.targets(kept),
+        hospitals=hospitals,
         clinical=_read_prior_values(patients, settings),
         splits=None if splits is None else tuple(splits[patient] for patient in ids),
         folds=None if folds is None else np.array([folds[p] for p in ids], dtype=np.int64),
         excluded=dict(sorted(excluded.items())),
         slide_names=read_slide_names(everyone, settings.slide_table),
-        samples={p: frozenset(filter(None, own)) for p, own in labelled.items() if all(own)},
+        samples=_labelled_samples(patients, cells, samples),
         id_column=everyone.id_column,
+        task_notes=tuple(task_notes),
         notes=(
-            *sample_notes,
-            *labelling.notes,
             *notes,
+            *label_notes,
+            *task_notes,
+            *hospital_notes,
             *_left_out(table, everyone.rows_without_id, excluded),
         ),
     )
 
 
-def _read_patients(table_uri: str, settings: LabelSettings) -> Patients:
+def _labelled_samples(
+    patients: PatientTable, cells: Sequence[str], samples: Sequence[str | None]
+) -> dict[str, frozenset[str]]:
+    labelled = {
+        # A cell such as "none" may be a label, where it is all that a patient has.
+        patient: {samples[row] for row in [r for r in rows if not is_missing(cells[r])] or rows}
+        for patient, rows in patients.rows.items()
+    }
+    return {p: frozenset(filter(None, own)) for p, own in labelled.items() if all(own)}
+
+
+def _read_patients(table_uri: str, settings: LabelSettings) -> PatientTable:
     if settings.side_column and settings.prior_column:
         raise InputError("a model has one prior; pass --side-column or --prior-column, not both")
     others = [
@@ -187,8 +194,8 @@ def _read_patients(table_uri: str, settings: LabelSettings) -> Patients:
 
 
 def _one_sample_where_they_differ(
-    patients: Patients, samples: Sequence[str | None], settings: LabelSettings
-) -> tuple[Patients, list[str]]:
+    patients: PatientTable, samples: Sequence[str | None], settings: LabelSettings
+) -> tuple[PatientTable, list[str]]:
     """A patient has one bag, so of samples with different labels the primary tumour's stays."""
     cells, rows = patients.table.cells(settings.target), dict(patients.rows)
     for patient, own in patients.rows.items():
@@ -208,16 +215,12 @@ def _one_sample_where_they_differ(
     return replace(patients, rows=rows), [note] * bool(changed)
 
 
-def _without(patients: Patients, excluded: dict[str, str]) -> Patients:
-    return replace(patients, rows={p: r for p, r in patients.rows.items() if p not in excluded})
-
-
 def _why_unlabelled(target: str, cells: list[str]) -> str:
     cell = min(cells, key=is_missing)
     return f"{target} is {cell!r}" if cell else f"{target} is empty"
 
 
-def _read_splits(patients: Patients, column: str) -> dict[str, Split]:
+def _read_splits(patients: PatientTable, column: str) -> dict[str, Split]:
     cells = patients.table.cells(column)
     splits = {cell: SPLITS.get(value_key(cell).removesuffix(" set")) for cell in set(cells)}
     unknown = {
@@ -235,7 +238,7 @@ def _read_splits(patients: Patients, column: str) -> dict[str, Split]:
     return patients.merge(column, [splits[cell] for cell in cells], advice=_LEAK)
 
 
-def _read_folds(patients: Patients, column: str, tested: set[str]) -> dict[str, int]:
+def _read_folds(patients: PatientTable, column: str, tested: set[str]) -> dict[str, int]:
     cells = patients.table.cells(column)
     usual = {c: None if is_missing(c) else text for c, text in usual_spellings(cells).items()}
     names = patients.merge(column, [usual[cell] for cell in cells], advice=_LEAK)
@@ -247,31 +250,8 @@ def _read_folds(patients: Patients, column: str, tested: set[str]) -> dict[str, 
     return {p: number[name] for p, name in names.items()} | dict.fromkeys(tested, NO_FOLD)
 
 
-def _find_hospital_column(patients: Patients, settings: LabelSettings) -> str | None:
-    table = patients.table
-    found = (
-        column
-        for pattern in _HOSPITAL_NAMES
-        for column in table.columns
-        if pattern.fullmatch(name_key(column))
-        and column not in (table.column(settings.target), patients.id_column)
-        and not all(map(is_missing, table.cells(column)))
-    )
-    return next(found, None)
-
-
-def _read_hospitals(patients: Patients, column: str | None) -> tuple[str, ...] | None:
-    if column:
-        known = read_texts(patients, column)
-    else:
-        known = {p: barcode.hospital for p in patients.rows if (barcode := tcga_barcode(p))}
-    return (
-        tuple(known.get(patient, UNKNOWN_HOSPITAL) for patient in patients.rows) if known else None
-    )
-
-
 def _read_prior_values(
-    patients: Patients, settings: LabelSettings
+    patients: PatientTable, settings: LabelSettings
 ) -> tuple[str | None, ...] | None:
     column = settings.side_column or settings.prior_column
     if not column:

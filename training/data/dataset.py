@@ -6,11 +6,11 @@ A model that has seen one slide of a patient recognises the others, and so knows
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import combinations
-from typing import Self
+from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial.distance import pdist, squareform
@@ -23,11 +23,11 @@ from eigenslide.store.ingest import Erased, patient_mark
 from eigenslide.store.layout import SlideRecord
 from eigenslide.training.cohorts.patients import names_patients
 from eigenslide.training.cohorts.settings import PatientSettings, SlideType
-from eigenslide.training.data.bags import Source, read_thinned
+from eigenslide.training.data.bags import BagRef, read_thinned
 from eigenslide.training.data.cohort import Cohort
 from eigenslide.training.data.join import join
 from eigenslide.training.evaluation.shortcuts import draw_count, matched_draws, size_predicts_label
-from eigenslide.training.tasks.metrics import Patients
+from eigenslide.training.settings import BagSize
 
 log = logging.getLogger(__name__)
 
@@ -61,9 +61,16 @@ class Notes(list[str]):
         self.append(note)
 
 
-@dataclass(frozen=True)
-class Sample:
-    cohort: Cohort
+class SizeMatching(NamedTuple):
+    bags: list[BagRef]
+    size_predicts_label: bool
+    matched: bool
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Dataset(Cohort):
+    """Labelled patients with their slides."""
+
     slides: Mapping[str, Sequence[SlideRecord]]
     copies: Sequence[Sequence[str]]
     """Groups of patients who share a slide's content."""
@@ -72,18 +79,9 @@ class Sample:
     grouping: Mapping[str, str] = field(default_factory=dict)
     """The patient of each slide whose patient the tables know, and the store's rows don't."""
 
-    def __len__(self) -> int:
-        return len(self.cohort)
-
     @cached_property
     def sizes(self) -> Array:
-        return np.array([sum(r.tiles for r in self.slides[p]) for p in self.cohort.patient_ids])
-
-    def take(self, rows: Array) -> Self:
-        return replace(self, cohort=self.cohort.take(rows))
-
-    def in_split(self, split: str) -> Array:
-        return np.array([own == split for own in self.cohort.splits or ["train"] * len(self)])
+        return np.array([sum(r.tiles for r in self.slides[p]) for p in self.patient_ids])
 
     def contents(self, patient_id: str) -> set[str]:
         return {content_of(record.digest) for record in self.slides[patient_id] if record.digest}
@@ -95,41 +93,37 @@ class Sample:
             len({patient_id_of(r.patient_id) for r in own}) > 1 for own in self.slides.values()
         )
 
-    def patients(self, folds: Array | None = None) -> Patients:
-        clinical = self.cohort.clinical or (None,) * len(self)
-        place = {value: index for index, value in enumerate(dict.fromkeys(clinical))}
-        return Patients(
-            labels=self.cohort.labels,
-            folds=np.zeros(len(self), int) if folds is None else folds,
-            clinical=np.array([place[value] for value in clinical]),
-            clinical_values=tuple(place),
-            hospitals=np.array(self.cohort.hospitals or (), object),
-        )
+    def whole_bags(self) -> list[BagRef]:
+        return [BagRef(tuple(r.slide_id for r in self.slides[p])) for p in self.patient_ids]
 
-    def size_predicts_label(self, *, level: float) -> bool:
-        return size_predicts_label(self.sizes, self.cohort.labels, level=level)
+    def match_sizes(
+        self, bag_size: BagSize, *, level: float, seed: int, parts: Array | None = None
+    ) -> SizeMatching:
+        """Whole bags, or where their sizes give the label away, sub-bags whose sizes don't.
 
-    def sources(self, *, matched_within: Iterable[Array] = (), seed: int = 0) -> list[Source]:
-        """Each patient's tiles, as sub-bags of matched sizes for the patients of each mask."""
-        ids = self.cohort.patient_ids
-        sources = [Source(tuple(record.slide_id for record in self.slides[p])) for p in ids]
-        for rows in map(np.flatnonzero, matched_within):
-            sizes, labels = self.sizes[rows], self.cohort.labels[rows]
-            drawn = matched_draws(sizes, labels, draws=draw_count(len(self)), seed=seed)
+        `level` is that of the test for it. Patients of different `parts` are matched apart.
+        """
+        parts = np.zeros(len(self)) if parts is None else parts
+        groups = [np.flatnonzero(parts == part) for part in np.unique(parts)]
+        sizes, strata, bags = self.sizes, self.strata.codes, self.whole_bags()
+        predictive = any(size_predicts_label(sizes[g], strata[g], level=level) for g in groups)
+        matched = bag_size == "match" or (predictive and bag_size == "auto")
+        for rows in groups if matched else ():
+            drawn = matched_draws(sizes[rows], strata[rows], draws=draw_count(len(self)), seed=seed)
             for row, draws in zip(rows, drawn, strict=True):
-                if min(draws.sizes) < self.sizes[row]:
-                    sources[row] = replace(sources[row], draws=draws)
-        return sources
+                if min(draws.sizes) < sizes[row]:
+                    bags[row] = replace(bags[row], draws=draws)
+        return SizeMatching(bags, predictive, matched)
 
 
-def sample_of(
+def dataset_of(
     cohort: Cohort,
     records: Sequence[SlideRecord],
     notes: Notes,
     *,
     slide_type: SlideType | None = None,
     grouping: Mapping[str, str] | None = None,
-) -> Sample:
+) -> Dataset:
     """Join a cohort with a feature set's slides. The cohort's `excluded` gains those left out."""
     joined = join(cohort, records, slide_type=slide_type, grouping=grouping)
     if joined.without_tiles and not len(joined.cohort):
@@ -165,19 +159,24 @@ def sample_of(
     }
     by_id = {record.slide_id: record for record in records}
     slides = {patient: [by_id[s] for s in ids] for patient, ids in joined.slides.items()}
-    cohort = replace(joined.cohort, excluded=excluded)
-    return Sample(cohort, slides, joined.copies, joined.slide_type, joined.grouping)
+    return Dataset(
+        **vars(replace(joined.cohort, excluded=excluded)),
+        slides=slides,
+        copies=joined.copies,
+        slide_type=joined.slide_type,
+        grouping=joined.grouping,
+    )
 
 
-def checked_sample(
+def checked_dataset(
     cohort: Cohort,
     slides: FeatureSet | Sequence[SlideRecord],
     settings: PatientSettings,
     notes: Notes,
-) -> Sample:
+) -> Dataset:
     """The labelled patients, from a feature set or from slides yet to be embedded."""
     features = slides if isinstance(slides, FeatureSet) else None
-    sample = sample_of(
+    dataset = dataset_of(
         _without_erased(cohort, features) if features else cohort,
         slides.slides() if isinstance(slides, FeatureSet) else slides,
         notes,
@@ -185,8 +184,8 @@ def checked_sample(
         grouping=features.grouping.read() if features else None,
     )
     if not settings.slides_are_patients:
-        _refuse_slides_as_patients(sample, features)
-    return sample
+        _refuse_slides_as_patients(dataset, features)
+    return dataset
 
 
 def _without_erased(cohort: Cohort, features: FeatureSet) -> Cohort:
@@ -199,22 +198,22 @@ def _without_erased(cohort: Cohort, features: FeatureSet) -> Cohort:
     return replace(kept, excluded={p: why for p, why in cohort.excluded.items() if p not in erased})
 
 
-def _refuse_slides_as_patients(sample: Sample, features: FeatureSet | None) -> None:
+def _refuse_slides_as_patients(dataset: Dataset, features: FeatureSet | None) -> None:
     """Stop if names or bags suggest it. Both must, where the table calls its ids patients."""
-    ids, copies = sample.cohort.patient_ids, {p for group in sample.copies for p in group}
+    ids, copies = dataset.patient_ids, {p for group in dataset.copies for p in group}
     alone = [
         row
         for row, patient in enumerate(ids)
-        if [loose_id(record.slide_id) for record in sample.slides[patient]] == [loose_id(patient)]
+        if [loose_id(record.slide_id) for record in dataset.slides[patient]] == [loose_id(patient)]
         and not tcga_barcode(patient)
     ]
-    stated = names_patients(sample.cohort.id_column)
-    named = next((g for g in _by_name(alone, ids) if _share_labels(g, sample)), None)
+    stated = names_patients(dataset.id_column)
+    named = next((g for g in _by_name(alone, ids) if _share_labels(g, dataset)), None)
     groups, evidence = (None if stated else named), "names"
     if features and not groups and (named or not stated):
         # Exact copies need no asking: folds keep them together.
-        alike = _by_content([row for row in alone if ids[row] not in copies], sample, features)
-        groups, evidence = (alike if _share_labels(alike, sample) else None), "near-identical bags"
+        alike = _by_content([row for row in alone if ids[row] not in copies], dataset, features)
+        groups, evidence = (alike if _share_labels(alike, dataset) else None), "near-identical bags"
     if groups:
         raise InputError(
             f"each slide counts as a patient here, but {evidence} suggest that some share one, "
@@ -237,12 +236,12 @@ def _by_name(rows: Sequence[int], ids: Sequence[str]) -> Iterator[Groups]:
             yield [group for group in by_stem.values() if len(group) > 1]
 
 
-def _by_content(rows: Sequence[int], sample: Sample, features: FeatureSet) -> Groups:
+def _by_content(rows: Sequence[int], dataset: Dataset, features: FeatureSet) -> Groups:
     """The small groups of slides that are far nearer to each other than to any other slide."""
     rows = rows[:MAX_COMPARED_SLIDES]
     if features.recipe.fold_width < MIN_WIDTH or len(rows) < 2 * MIN_PATIENTS:
         return []
-    slides = [sample.slides[sample.cohort.patient_ids[row]][0] for row in rows]
+    slides = [dataset.slides[dataset.patient_ids[row]][0] for row in rows]
     means = np.stack([mean_tile(tiles) for tiles in read_thinned(features, slides)])
     distances = squareform(pdist(means / np.maximum(means.std(axis=0), 1e-12)))
     most = min(MAX_SLIDES_OF_A_PATIENT, len(rows) // MIN_PATIENTS)
@@ -256,9 +255,9 @@ def _by_content(rows: Sequence[int], sample: Sample, features: FeatureSet) -> Gr
     return groups if enough else []
 
 
-def _share_labels(groups: Groups, sample: Sample) -> bool:
+def _share_labels(groups: Groups, dataset: Dataset) -> bool:
     """Whether labels agree within the groups, at least halfway from by chance to always."""
-    labels, hospitals = sample.cohort.labels, np.array(sample.cohort.hospitals or ())
+    labels, hospitals = dataset.strata.codes, np.array(dataset.hospitals or ())
     # The patients of a small hospital are alike too, and folds keep them together.
     whole = {tuple(np.flatnonzero(hospitals == name)) for name in set(hospitals)}
     pairs = [pair for g in groups if tuple(g) not in whole for pair in combinations(g, 2)]

@@ -1,13 +1,14 @@
 """Matching a cohort's patients with the slides of a feature set."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from eigenslide.core.errors import InputError, some_of
 from eigenslide.core.identifiers import IdIndex, content_of, loose_id, patient_id_of, tcga_barcode
 from eigenslide.store.layout import SlideRecord
 from eigenslide.store.sidecars import regrouped
+from eigenslide.training.cohorts.hospitals import UNKNOWN_HOSPITAL
 from eigenslide.training.cohorts.settings import SlideType
 from eigenslide.training.cohorts.slide_types import (
     best_type,
@@ -15,7 +16,7 @@ from eigenslide.training.cohorts.slide_types import (
     of_other_types,
     sample_of_slide,
 )
-from eigenslide.training.data.cohort import UNKNOWN_HOSPITAL, Cohort
+from eigenslide.training.data.cohort import Cohort
 
 
 @dataclass(frozen=True)
@@ -203,19 +204,21 @@ def _by_listed_slides(
 
 
 def _check_agreement(cohort: Cohort, patient: str, rows: list[int]) -> None:
-    columns = {
-        "labels": cohort.labels,
-        "splits": cohort.splits,
-        "folds": cohort.folds,
-        "hospitals": cohort.hospitals,
-        "clinical values": cohort.clinical,
+    if len(rows) == 1:
+        return
+    own = cohort.take(rows)
+    columns: dict[str, Iterable[object] | None] = {
+        "labels": map(str, own.targets.tolist()),
+        "splits": own.splits,
+        "folds": own.folds,
+        "hospitals": own.hospitals,
+        "clinical values": own.clinical,
     }
     for name, values in columns.items():
-        if values is not None and len({values[row] for row in rows}) > 1:
-            ids = sorted({cohort.patient_ids[row] for row in rows})
+        if values is not None and len(set(values)) > 1:
             raise InputError(
-                f"the table's {some_of(ids)} are one patient, {patient!r}, but have "
-                f"conflicting {name}; give them the same value"
+                f"the table's {some_of(sorted(set(own.patient_ids)))} are one patient, "
+                f"{patient!r}, but have conflicting {name}; give them the same value"
             )
 
 

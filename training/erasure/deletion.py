@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 
 from eigenslide.core.errors import EigenslideError, InputError, some_of
-from eigenslide.core.identifiers import content_of, loose_id, patient_id_of
+from eigenslide.core.identifiers import content_of, fingerprint, loose_id, patient_id_of
 from eigenslide.core.locations import is_remote, remove_folder
 from eigenslide.core.settings import Frozen, Workspace, verb
 from eigenslide.pipelines.encoders.finetuned import kept_in
@@ -23,7 +23,6 @@ from eigenslide.store.upkeep.clean import (
 from eigenslide.store.upkeep.settings import DeleteSettings
 from eigenslide.training.erasure.mentions import Editor, Mentions
 from eigenslide.training.erasure.records import OWN_FOLDERS, Records, others_that_name
-from eigenslide.training.model.trained import fingerprint
 from eigenslide.training.registry.models import models_of, models_trained_on
 
 BySet = Mapping[FeatureSet, Sequence[SlideRecord]]

@@ -1,63 +1,55 @@
 """Metrics as they are reported: plain numbers, with patient-bootstrap intervals beside them."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
+from pydantic import ConfigDict
 from scipy.special import betaincinv
 
 from eigenslide.core.arrays import Array
 from eigenslide.core.settings import Frozen
-from eigenslide.training.tasks.metrics import Calls, Patients, measure
+from eigenslide.training.tasks.base import Task
+from eigenslide.training.tasks.metrics import INTERVAL_PERCENTILES, Metric, defined, resamples
+from eigenslide.training.tasks.predictions import Patients, Predictions
+from eigenslide.training.tasks.registry import task_class
 
-INTERVAL_PERCENTILES = (2.5, 97.5)
-CHANCE = 0.5
 _FEW_PATIENTS = 10
-
-TITLES = {
-    "auroc": "AUROC",
-    "auprc": "AUPRC",
-    "f1": "F1",
-    "kappa": "Kappa",
-    "accuracy": "Accuracy",
-    "balanced_accuracy": "Balanced accuracy",
-    "sensitivity": "Sensitivity",
-    "specificity": "Specificity",
-    "npv": "NPV",
-}
 
 
 class Metrics(Frozen):
-    """A metric that these patients leave undefined is None."""
+    """Each of the task's metrics is an attribute, such as `auroc`. An undefined one is None."""
 
+    model_config = ConfigDict(extra="allow")
+
+    task: str
     patients: int
-    auroc: float | None
-    auprc: float | None
-    f1: float | None
-    kappa: float | None
-    accuracy: float | None
-    balanced_accuracy: float | None
-    sensitivity: float | None
-    specificity: float | None
-    npv: float | None
     intervals: dict[str, tuple[float, float]]
     """The 95% interval of each defined metric."""
 
+    if TYPE_CHECKING:
+
+        def __getattr__(self, metric: str) -> float | None: ...
+
     def values(self) -> dict[str, float | None]:
-        return {name: getattr(self, name) for name in METRICS}
+        return {name: getattr(self, name) for name in task_class(self.task).metrics}
+
+    @property
+    def main(self) -> float | None:
+        return self.values()[task_class(self.task).main_metric()]
 
     @property
     def beats_chance(self) -> bool:
-        return beats_chance(self.intervals.get("auroc"))
+        kind = task_class(self.task)
+        return beats_chance(kind, self.intervals.get(kind.main_metric()))
 
     def shown(self, metric: str) -> str:
         return shown(getattr(self, metric), self.intervals.get(metric))
 
 
-METRICS = tuple(name for name in Metrics.model_fields if name not in ("patients", "intervals"))
-
-
 class Shortcuts(Frozen):
-    """The AUROC of what needs no look at the tissue. None where the column is absent."""
+    """The main metric of what needs no look at the tissue. None where the column is absent."""
 
     bag_size: float | None
     hospital: float | None
@@ -77,66 +69,65 @@ class Scores(Metrics):
     """For held-out patients with matched sizes: their scores on whole bags, which size may lift."""
 
 
-def beats_chance(auroc_interval: tuple[float, float] | None) -> bool:
-    return auroc_interval is not None and auroc_interval[0] > CHANCE
+def beats_chance(task: type[Task], main_interval: tuple[float, float] | None) -> bool:
+    return main_interval is not None and main_interval[0] > task.chance
 
 
-def resamples(patients: int, count: int, seed: int) -> Array:
-    """How often each of `count` bootstrap samples holds each patient, (count, patients)."""
-    rng = np.random.default_rng(seed)
-    samples = (rng.integers(patients, size=patients) for _ in range(count))
-    return np.stack([np.bincount(s, minlength=patients).astype(np.float32) for s in samples])
+@dataclass(frozen=True)
+class Bootstrap:
+    """Samples of patients, drawn with replacement."""
 
+    count: int
+    seed: int
 
-def with_intervals(calls: Calls, patients: Patients, *, bootstraps: int, seed: int) -> Metrics:
-    """The metrics of a fixed model, with percentile intervals."""
-    point = measure(calls, patients, np.ones((1, len(patients))))
-    samples = measure(calls, patients, resamples(len(patients), bootstraps, seed))
-    return reported({name: float(value[0]) for name, value in point.items()}, samples, patients)
+    def samples(self, patients: Patients) -> Array:
+        return resamples(len(patients), self.count, self.seed)
 
+    def measure(self, task: Task, predictions: Predictions) -> dict[str, Array]:
+        """Each metric on the patients as they are, and then on each sample."""
+        patients = predictions.patients
+        return task.measure(predictions, np.vstack([patients.once(), self.samples(patients)]))
 
-def by_hospital(
-    calls: Calls, patients: Patients, *, bootstraps: int, seed: int
-) -> dict[str, Metrics]:
-    groups = {
-        name: np.flatnonzero(patients.hospitals == name)
-        for name in sorted(set(patients.hospitals) - {None})
-    }
-    return {
-        name: with_intervals(
-            calls.take(rows), patients.take(rows), bootstraps=bootstraps, seed=seed
+    def metrics(self, task: Task, predictions: Predictions) -> Metrics:
+        """Those of a fixed model, with percentile intervals."""
+        measured = self.measure(task, predictions)
+        return reported(
+            task,
+            {name: values[0] for name, values in measured.items()},
+            {name: values[1:] for name, values in measured.items()},
+            predictions.patients,
         )
-        for name, rows in groups.items()
-    }
+
+    def by_hospital(self, task: Task, predictions: Predictions) -> dict[str, Metrics]:
+        hospitals = predictions.patients.hospitals
+        return {
+            name: self.metrics(task, predictions.take(np.flatnonzero(hospitals == name)))
+            for name in sorted(set(hospitals) - {""})
+        }
 
 
 def reported(
-    point: Mapping[str, float], samples: Mapping[str, Array], patients: Patients
+    task: Task, point: Mapping[str, float], samples: Mapping[str, Array], patients: Patients
 ) -> Metrics:
-    values = {name: defined(point[name]) for name in METRICS}
+    values = {name: defined(point[name]) for name in task.metrics}
     intervals = {
-        name: _interval(name, samples[name], patients.labels)
+        name: _interval(task.metrics[name], samples[name], task.sample_size(name, patients))
         for name, value in values.items()
         if value is not None and not np.isnan(samples[name]).all()
     }
-    return Metrics.model_validate({"patients": len(patients), "intervals": intervals, **values})
+    return Metrics(task=task.name, patients=len(patients), intervals=intervals, **values)
 
 
-def _interval(metric: str, samples: Array, labels: Array) -> tuple[float, float]:
+def _interval(metric: Metric, samples: Array, patients: int) -> tuple[float, float]:
     """The percentile interval, widened to the exact one (Clopper and Pearson 1934) where it fails.
 
     It fails where nearly every sample gives one value, as when all patients were called rightly or
     all alike, and for the sensitivity or specificity of a handful.
     """
-    low, middle, high = np.nanpercentile(
-        samples, (INTERVAL_PERCENTILES[0], 50, INTERVAL_PERCENTILES[1])
-    )
-    counts = np.unique(labels, return_counts=True)[1]
-    of_a_class = {"specificity": counts[0], "sensitivity": counts[-1]} if len(counts) <= 2 else {}
-    patients = {"accuracy": len(labels), **of_a_class}.get(metric, counts.min())
-    if np.isclose(low, high) or (metric in of_a_class and patients < _FEW_PATIENTS):
-        floor = -1 if metric == "kappa" else 0
-        exact = floor + (1 - floor) * exact_interval((middle - floor) / (1 - floor), patients)
+    low, high, middle = np.nanpercentile(samples, (*INTERVAL_PERCENTILES, 50))
+    fails = np.isclose(low, high) or (metric.one_sided and patients < _FEW_PATIENTS)
+    if fails and np.isfinite(span := metric.high - metric.low):
+        exact = metric.low + span * exact_interval((middle - metric.low) / span, patients)
         low, high = min(low, exact[0]), max(high, exact[1])
     return low, high
 
@@ -156,9 +147,6 @@ def shown(
         return "undefined"
     while interval and digits < 6 and len({f"{end:.{digits}f}" for end in interval}) == 1:
         digits += 1
-    spread = f" ({interval[0]:.{digits}f}–{interval[1]:.{digits}f})" if interval else ""
+    to = " to " if interval and interval[0] < 0 else "–"
+    spread = f" ({interval[0]:.{digits}f}{to}{interval[1]:.{digits}f})" if interval else ""
     return f"{value:.{digits}f}{spread}"
-
-
-def defined(value: float) -> float | None:
-    return None if np.isnan(value) else float(value)

@@ -1,16 +1,18 @@
 """What bag size, hospital and the prior achieve alone, and taking the clue of bag size away."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from eigenslide.core.arrays import Array, canonical_order
-from eigenslide.training.evaluation.scores import Shortcuts, defined
-from eigenslide.training.tasks.metrics import Patients, auroc, discrimination, judged_classes
+from eigenslide.training.evaluation.scores import Shortcuts
+from eigenslide.training.tasks.base import Task
+from eigenslide.training.tasks.metrics import defined
+from eigenslide.training.tasks.predictions import Patients
 from eigenslide.training.tasks.priors import Prior
 
-MOST_DRAWS = 16
-LEAST_DRAWS = 2
+MAX_DRAWS = 16
+MIN_DRAWS = 2
 _ENOUGH_SUB_BAGS = 4000
 _BINS_LEVEL_SHARE = 0.2
 
@@ -39,33 +41,33 @@ def size_bins(sizes: Array) -> Array:
     return np.unique(bins, return_inverse=True)[1]
 
 
-def size_predicts_label(sizes: Array, labels: Array, *, level: float) -> bool:
-    """Whether the classes' sizes differ in rank (Kruskal-Wallis) or in shape (chi-squared)."""
+def size_predicts_label(sizes: Array, strata: Array, *, level: float) -> bool:
+    """Whether the strata's sizes differ in rank (Kruskal-Wallis) or in shape (chi-squared)."""
     # Scoring and summarising need this module, and not the second that SciPy takes to load.
     from scipy.stats import chi2_contingency, kruskal
 
-    classes, bins = np.unique(labels), size_bins(sizes)
-    if len(classes) < 2 or np.ptp(sizes) == 0:
+    kinds, bins = np.unique(strata), size_bins(sizes)
+    if len(kinds) < 2 or np.ptp(sizes) == 0:
         return False
-    counts = [np.bincount(bins[labels == c], minlength=bins.max() + 1) for c in classes]
+    counts = [np.bincount(bins[strata == c], minlength=bins.max() + 1) for c in kinds]
     return bool(
-        kruskal(*(sizes[labels == c] for c in classes)).pvalue < level
+        kruskal(*(sizes[strata == c] for c in kinds)).pvalue < level
         or chi2_contingency(counts).pvalue < level * _BINS_LEVEL_SHARE
     )
 
 
 def draw_count(patients: int) -> int:
     """Draws average away the luck of sampling. In a large cohort the patients do that."""
-    return int(np.clip(_ENOUGH_SUB_BAGS // patients, LEAST_DRAWS, MOST_DRAWS))
+    return int(np.clip(_ENOUGH_SUB_BAGS // patients, MIN_DRAWS, MAX_DRAWS))
 
 
-def matched_draws(sizes: Array, labels: Array, *, draws: int, seed: int) -> list[Draws]:
-    """Sub-bags whose sizes have one distribution in every class, dropping the fewest tiles.
+def matched_draws(sizes: Array, strata: Array, *, draws: int, seed: int) -> list[Draws]:
+    """Sub-bags whose sizes have one distribution in every stratum, dropping the fewest tiles.
 
-    A patient at some quantile of its class's sizes gets the least size that any class has there.
+    A patient at some quantile of its stratum's sizes gets the least size that any has there.
     """
     rng = np.random.default_rng(seed)
-    members = [np.flatnonzero(labels == c) for c in np.unique(labels)]
+    members = [np.flatnonzero(strata == c) for c in np.unique(strata)]
     quantiles = np.empty((len(sizes), draws))
     for rows in members:
         by_size = np.argsort(sizes[rows, None] + rng.random((len(rows), draws)), axis=0)
@@ -76,46 +78,45 @@ def matched_draws(sizes: Array, labels: Array, *, draws: int, seed: int) -> list
     return [Draws(tuple(row), s) for row, s in zip(matched.tolist(), seeds.tolist(), strict=True)]
 
 
-def shortcuts(patients: Patients, sizes: Array, prior: Prior | None, n_classes: int) -> Shortcuts:
-    """Each clue's AUROC within these patients."""
-    labels, together = patients.labels, np.zeros(len(patients), int)
-    rising = np.concatenate(
-        [
-            auroc(sizes[:, None], labels == c, np.ones((1, len(labels))), together)
-            for c in judged_classes(n_classes)
-        ]
-    )
-    size = np.fmax(rising, 1 - rising).mean()
+def shortcuts(task: Task, patients: Patients, sizes: Array, prior: Prior | None) -> Shortcuts:
+    """Each clue's main metric within these patients."""
+    from scipy.stats import rankdata
+
+    patients, ideal = patients.in_one_fold(), task.ideal_scores(patients.targets)
+
+    def alone(scores: Array) -> float:
+        return float(task.main_score(scores[:, None], patients, patients.once())[0])
+
+    ranks = rankdata(sizes) - (len(sizes) + 1) / 2
+    size = alone(ranks[:, None] * np.where(ranks @ ideal < 0, -1, 1))
     # The better of two noisy figures would overstate a relation that isn't there.
-    if size_predicts_label(sizes, labels, level=0.05):
-        size = np.fmax(size, _by_group(size_bins(sizes), labels, n_classes))
-
-    hospital = np.nan
+    if size_predicts_label(sizes, task.strata(patients.targets).codes, level=0.05):
+        size = np.fmax(size, _by_group(task, patients, size_bins(sizes)))
+    hospital = clinical = np.nan
     if any(patients.hospitals):
-        groups = np.unique(patients.hospitals.astype(str), return_inverse=True)[1]
-        hospital = _by_group(groups, labels, n_classes)
-
-    clinical = np.nan
+        hospital = _by_group(task, patients, np.unique(patients.hospitals, return_inverse=True)[1])
     if prior and (prior.kind == "factors" or prior.trend):
-        alone = prior.update(np.full((len(labels), 1, n_classes), 1 / n_classes), patients)
-        clinical = discrimination(alone, Patients(labels, together, together))[0]
+        clinical = alone(prior.update(np.full_like(ideal, ideal.mean())[:, None], patients)[:, 0])
     elif prior:
-        clinical = _by_group(patients.clinical, labels, n_classes)
+        clinical = _by_group(task, patients, patients.clinical)
     return Shortcuts(bag_size=defined(size), hospital=defined(hospital), prior=defined(clinical))
 
 
-def _by_group(groups: Array, labels: Array, n_classes: int) -> float:
-    """The cross-validated AUROC of each group's class shares, shrunk toward the cohort's."""
+def _by_group(task: Task, patients: Patients, groups: Array) -> float:
+    """The cross-validated score of each group's mean target, shrunk toward the cohort's."""
     from sklearn.model_selection import KFold
 
-    if len(labels) < 2 * _FOLDS:
+    if len(patients) < 2 * _FOLDS:
         return np.nan
-    shares, folds = np.empty((len(labels), 1, n_classes)), np.empty(len(labels), int)
-    splits = KFold(_FOLDS, shuffle=True, random_state=0).split(labels)
+    ideal = task.ideal_scores(patients.targets)
+    scores, folds = np.empty_like(ideal), np.empty(len(patients), int)
+    splits = KFold(_FOLDS, shuffle=True, random_state=0).split(ideal)
     for fold, (train, held) in enumerate(splits):
-        counts = np.zeros((groups.max() + 1, n_classes))
-        np.add.at(counts, (groups[train], labels[train]), 1)
-        counts += counts.sum(axis=0) / len(train)
-        shares[held, 0] = (counts / counts.sum(axis=1, keepdims=True))[groups[held]]
+        sums = np.zeros((groups.max() + 1, ideal.shape[1]))
+        np.add.at(sums, groups[train], ideal[train])
+        counts = np.bincount(groups[train], minlength=len(sums))[:, None]
+        scores[held] = ((sums + ideal[train].mean(axis=0)) / (counts + 1))[groups[held]]
         folds[held] = fold
-    return float(discrimination(shares, Patients(labels, folds, groups))[0])
+    return float(
+        task.main_score(scores[:, None], replace(patients, folds=folds), patients.once())[0]
+    )

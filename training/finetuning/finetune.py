@@ -42,12 +42,12 @@ from eigenslide.store.feature_store import FeatureStore, check_name
 from eigenslide.store.layout import SlideRecord
 from eigenslide.store.recipe import Encoding, Folds, Tiling
 from eigenslide.training.data.cohort import read_cohort
-from eigenslide.training.data.dataset import Notes, Sample
-from eigenslide.training.data.splits import divide, remember, set_aside
+from eigenslide.training.data.dataset import Dataset, Notes
+from eigenslide.training.data.splits import folds_to_store
 from eigenslide.training.finetuning.batches import TilePool
 from eigenslide.training.finetuning.classifier import load_checkpoint
-from eigenslide.training.finetuning.job import Job, Lesson, lesson_of, place
-from eigenslide.training.finetuning.probe import store_probabilities
+from eigenslide.training.finetuning.job import FinetuneConfig, Job, config_of, place
+from eigenslide.training.finetuning.probe import classifier_folds, store_probabilities
 from eigenslide.training.finetuning.settings import FinetuneSettings
 
 _SLIDES_PER_TASK = 8
@@ -148,8 +148,8 @@ class FinetuneReport(EmbedReport):
 def finetune(settings: FinetuneSettings) -> FinetuneReport:
     """Fine-tune a tile classifier for each fold, and store its features and probabilities."""
     started, notes = time.time(), Notes()
-    lesson, store = lesson_of(settings), FeatureStore.of(settings)
-    (name,) = feature_set_names(replace(settings, encoder=lesson.encoder))
+    config, store = config_of(settings), FeatureStore.of(settings)
+    (name,) = feature_set_names(replace(settings, encoder=config.encoder))
     names = [name, places.probabilities_name(name)]
     check_name(names[1])
     cohort = read_cohort(settings.labels, settings)
@@ -157,21 +157,23 @@ def finetune(settings: FinetuneSettings) -> FinetuneReport:
     tiling = tiling_of(settings, sources)
     todos = select(sources, []).todo
     # A table that can't be divided is refused before any slide is opened.
-    labelled, _ = divide(cohort, [record for _, record in todos], settings, Notes(quiet=True))
+    labelled, _ = classifier_folds(
+        cohort, [record for _, record in todos], settings, Notes(quiet=True)
+    )
     wanted = {record.slide_id for records in labelled.slides.values() for record in records}
-    backbone = _backbone(lesson, settings)
+    backbone = _backbone(config, settings)
 
     with connected():
         placement = place(
-            nodes(), workers=settings.workers, device=settings.device, batch_size=lesson.batch_size
+            nodes(), workers=settings.workers, device=settings.device, batch_size=config.batch_size
         )
         require_shared_files([source.uri for source in sources.slides], what="the slides")
         planned = plan_slides([todo for todo in todos if todo[1].slide_id in wanted], tiling)
         records = [r for r, _ in planned] + [r for _, r in todos if r.slide_id not in wanted]
-        seen, folds = divide(cohort, records, settings, notes)
-        memory, digests = remember(seen, folds), _digests(seen)
-        facts = backbone.identity(), tiling, replace(lesson, encoder=()), memory, digests
-        key = short_hash(*facts, seen.cohort.labels.tolist())
+        train, folds = classifier_folds(cohort, records, settings, notes)
+        memory, digests = folds_to_store(train, folds), _digests(train)
+        facts = backbone.identity(), tiling, replace(config, encoder=()), memory, digests
+        key = short_hash(*facts, train.targets.tolist())
         _refuse_other_sets(store, names, key)
         folder = places.encoder_folder(store.uri, key)
         history = saved_history(folder)
@@ -180,7 +182,7 @@ def finetune(settings: FinetuneSettings) -> FinetuneReport:
 
             runs = {record.slide_id: run for record, run in planned if run}
             checkpoints = places.checkpoint_folder(store.uri, key)
-            job = _job(backbone, lesson, seen, folds, runs, settings, checkpoints)
+            job = _job(backbone, config, train, folds, runs, settings, checkpoints)
             require_shared_store(store.uri)
             train_folds(job, placement)
             history = save_encoder(job, memory, folder)
@@ -195,14 +197,14 @@ def finetune(settings: FinetuneSettings) -> FinetuneReport:
         **dict(report.model_copy(update={"features": names})),
         encoder=folder,
         folds=history,
-        classes=seen.cohort.class_counts(),
+        classes=train.counts(),
         notes=notes,
     )
 
 
-def _backbone(lesson: Lesson, settings: FinetuneSettings) -> Encoding:
-    (name,) = lesson.encoder
-    encoding = resolve_encoder(name, weights=settings.weights, pooling=lesson.pooling).encoding
+def _backbone(config: FinetuneConfig, settings: FinetuneSettings) -> Encoding:
+    (name,) = config.encoder
+    encoding = resolve_encoder(name, weights=settings.weights, pooling=config.pooling).encoding
     if encoding.folds:
         raise InputError(
             f"encoder {name!r} is fine-tuned already, so each of its networks knows patients that "
@@ -210,14 +212,14 @@ def _backbone(lesson: Lesson, settings: FinetuneSettings) -> Encoding:
         )
     if encoding.library != "timm":
         raise InputError(f"encoder {name!r} is no timm model; choose one, or embed and probe")
-    if lesson.input_px in (None, encoding.input_px):
+    if config.input_px in (None, encoding.input_px):
         return encoding
-    resized = encoding.model_copy(update={"input_px": lesson.input_px, "crop_px": None})
+    resized = encoding.model_copy(update={"input_px": config.input_px, "crop_px": None})
     return encoder_for(resized).encoding
 
 
-def _digests(seen: Sample) -> list[list[str]]:
-    return [[record.digest for record in seen.slides[p]] for p in seen.cohort.patient_ids]
+def _digests(train: Dataset) -> list[list[str]]:
+    return [[record.digest for record in train.slides[p]] for p in train.patient_ids]
 
 
 def _refuse_other_sets(store: FeatureStore, names: list[str], key: str) -> None:
@@ -231,29 +233,38 @@ def _refuse_other_sets(store: FeatureStore, names: list[str], key: str) -> None:
 
 def _job(
     backbone: Encoding,
-    lesson: Lesson,
-    seen: Sample,
+    config: FinetuneConfig,
+    train: Dataset,
     folds: Array,
     runs: Mapping[str, TileRun],
     settings: FinetuneSettings,
     folder: str,
 ) -> Job:
-    cohort = seen.cohort
     own = [
-        runs[record.slide_id] for patient in cohort.patient_ids for record in seen.slides[patient]
+        runs[record.slide_id] for patient in train.patient_ids for record in train.slides[patient]
     ]
     outside = folds != np.arange(folds.max() + 1)[:, None]
-    share = lesson.validation_share if lesson.epochs > 1 else 0
+    share = config.validation_share if config.epochs > 1 else 0
     validation = np.array(
-        [set_aside(cohort.labels, each, share=share, seed=lesson.seed) for each in outside]
+        [set_aside(train.targets, each, share=share, seed=config.seed) for each in outside]
     )
     return Job(
         backbone=backbone,
-        lesson=lesson,
-        pool=TilePool(own, seen.sizes, cohort.labels),
+        config=config,
+        pool=TilePool(own, train.sizes, train.targets),
         training=outside & ~validation,
         validation=validation,
-        n_classes=len(cohort.classes),
+        n_classes=train.task.n_scores,
         precision=settings.precision,
         folder=folder,
     )
+
+
+def set_aside(labels: Array, eligible: Array, *, share: float, seed: int) -> Array:
+    """A share of each class's eligible patients, as a mask. Nobody, if a class has one alone."""
+    rng, chosen = np.random.default_rng(seed), np.zeros(len(labels), bool)
+    members = [np.flatnonzero(eligible & (labels == c)) for c in np.unique(labels)]
+    if share and min(map(len, members)) > 1:
+        for rows in members:
+            chosen[rng.permutation(rows)[: max(1, int(share * len(rows)))]] = True
+    return chosen

@@ -14,13 +14,17 @@ from eigenslide.training.finetuning.classifier import TileClassifier
 from eigenslide.training.finetuning.settings import FinetuneSettings
 
 EVERY = 2**31
+_KEYED_FIELDS = (
+    *("encoder", "pooling", "input_px", "blocks", "epochs", "batch_size", "learning_rate"),
+    *("tiles_per_patient", "validation_share", "seed"),
+)
 
-_MOST_CPUS_PER_GPU = 16
-_LEAST_TILES_PER_WORKER = 2
+_MAX_CPUS_PER_GPU = 16
+_MIN_TILES_PER_WORKER = 2
 
 
 @dataclass(frozen=True)
-class Lesson:
+class FinetuneConfig:
     encoder: tuple[str, ...] = ()
     pooling: str | None = None
     input_px: int | None = None
@@ -32,8 +36,12 @@ class Lesson:
     validation_share: float = 0.15
     seed: int = 0
 
+    def __repr__(self) -> str:
+        """Stored encoders are named by a hash of this text, so it must never change."""
+        return f"Lesson({', '.join(f'{name}={getattr(self, name)!r}' for name in _KEYED_FIELDS)})"
 
-_PAPERS = Lesson(input_px=224, tiles_per_patient=EVERY)
+
+_PAPERS = FinetuneConfig(input_px=224, tiles_per_patient=EVERY)
 _MAG = replace(_PAPERS, blocks=EVERY, epochs=40)
 
 # Hezi et al. give no epochs, batch size or rate for the tile classifier, so ours stand in. Pang et
@@ -50,23 +58,23 @@ PRESETS = {
 }
 
 
-def lesson_of(settings: FinetuneSettings) -> Lesson:
+def config_of(settings: FinetuneSettings) -> FinetuneConfig:
     if settings.preset is not None and settings.preset not in PRESETS:
         raise InputError(f"there is no preset {settings.preset!r}; there are {', '.join(PRESETS)}")
-    given = {field.name: getattr(settings, field.name) for field in fields(Lesson)}
-    lesson = replace(
-        PRESETS[settings.preset] if settings.preset else Lesson(),
+    given = {field.name: getattr(settings, field.name) for field in fields(FinetuneConfig)}
+    config = replace(
+        PRESETS[settings.preset] if settings.preset else FinetuneConfig(),
         **{name: value for name, value in given.items() if value not in (None, ())},
     )
-    if not lesson.encoder:
+    if not config.encoder:
         raise InputError("name the backbone with --encoder, such as resnet18, or pass --preset")
-    return lesson
+    return config
 
 
 @dataclass(frozen=True)
 class Job:
     backbone: Encoding
-    lesson: Lesson
+    config: FinetuneConfig
     pool: TilePool
     training: Array
     """(folds, patients): whose tiles each network trains on."""
@@ -82,11 +90,11 @@ class Job:
         return len(self.training)
 
     def steps_per_epoch(self, fold: int) -> int:
-        tiles = self.pool.count(self.training[fold], most_each=self.lesson.tiles_per_patient)
-        return -(-tiles // self.lesson.batch_size)
+        tiles = self.pool.count(self.training[fold], most_each=self.config.tiles_per_patient)
+        return -(-tiles // self.config.batch_size)
 
     def steps_before(self, fold: int) -> int:
-        return self.lesson.epochs * sum(map(self.steps_per_epoch, range(fold)))
+        return self.config.epochs * sum(map(self.steps_per_epoch, range(fold)))
 
     def classifier(self) -> TileClassifier:
         """A pretrained network that has seen no patient."""
@@ -95,7 +103,7 @@ class Job:
         return TileClassifier(
             network,
             input_px=self.backbone.input_px,
-            blocks=self.lesson.blocks,
+            blocks=self.config.blocks,
             n_classes=self.n_classes,
         )
 
@@ -114,7 +122,7 @@ def place(nodes: Sequence[Node], *, workers: int | None, device: str, batch_size
     def room(cpus: int) -> int:
         return sum(int(min(n.cpus // cpus, n.gpus) if gpu else n.cpus // cpus) for n in nodes)
 
-    most = batch_size // _LEAST_TILES_PER_WORKER
+    most = batch_size // _MIN_TILES_PER_WORKER
     workers = workers or (max(1, min(room(1), most)) if gpu else 1)
     if workers > room(1):
         raise InputError(
@@ -125,5 +133,5 @@ def place(nodes: Sequence[Node], *, workers: int | None, device: str, batch_size
         raise InputError(
             f"{batch_size} tiles are too few for {workers} workers; raise --batch-size"
         )
-    limit = _MOST_CPUS_PER_GPU if gpu else int(max(node.cpus for node in nodes))
+    limit = _MAX_CPUS_PER_GPU if gpu else int(max(node.cpus for node in nodes))
     return Placement(workers, max(c for c in range(1, limit + 1) if room(c) >= workers), gpu)

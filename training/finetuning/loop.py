@@ -28,7 +28,7 @@ def train_fold(
 ) -> None:
     """Bring a fold's checkpoint to its last step. `on_step` is told how many are done."""
     state = load_checkpoint(job.folder, fold)
-    if state.step < job.lesson.epochs * job.steps_per_epoch(fold):
+    if state.step < job.config.epochs * job.steps_per_epoch(fold):
         with denormals_flushed():
             _Trainer(job, fold, state, device, threads).run(on_step)
 
@@ -46,7 +46,7 @@ class _Trainer:
         self._model = job.classifier()
         self._model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         trainable = [p for p in self._model.parameters() if p.requires_grad]
-        self._optimiser = torch.optim.Adam(trainable, job.lesson.learning_rate, fused=True)
+        self._optimiser = torch.optim.Adam(trainable, job.config.learning_rate, fused=True)
         self._scaler = torch.GradScaler(device.type, enabled=self._dtype == torch.float16)
         if saved := state.resumable:
             self._model.load_state_dict(saved["weights"], strict=False)
@@ -59,7 +59,7 @@ class _Trainer:
 
     def run(self, on_step: Callable[[int], object]) -> None:
         state, steps = self._state, self._job.steps_per_epoch(self._fold)
-        for epoch in range(state.step // steps, self._job.lesson.epochs):
+        for epoch in range(state.step // steps, self._job.config.epochs):
             self._parallel.train()
             saved_at = time.monotonic()
             for pixels, labels in self._epoch(epoch, first_step=state.step % steps):
@@ -70,14 +70,14 @@ class _Trainer:
                     self._save(finished=False)
                     saved_at = time.monotonic()
             self._keep_if_best(epoch + 1)
-            self._save(finished=epoch + 1 == self._job.lesson.epochs)
+            self._save(finished=epoch + 1 == self._job.config.epochs)
 
     def _epoch(self, epoch: int, *, first_step: int) -> Iterator[tuple[Tensor, Tensor]]:
-        job, lesson = self._job, self._job.lesson
-        rng = np.random.default_rng([lesson.seed, self._fold, epoch])
-        shape = job.steps_per_epoch(self._fold), self._ranks, lesson.batch_size // self._ranks
+        job, config = self._job, self._job.config
+        rng = np.random.default_rng([config.seed, self._fold, epoch])
+        shape = job.steps_per_epoch(self._fold), self._ranks, config.batch_size // self._ranks
         offered = job.pool.some_tiles(
-            job.training[self._fold], most_each=lesson.tiles_per_patient, rng=rng
+            job.training[self._fold], most_each=config.tiles_per_patient, rng=rng
         )
         tiles = job.pool.balanced(offered, count=int(np.prod(shape)), rng=rng)
         seeds = rng.integers(2**62, size=len(tiles))
@@ -90,7 +90,7 @@ class _Trainer:
         for pixels, labels in batches(
             self._job.pool,
             tiles,
-            size=self._job.lesson.batch_size // self._ranks,
+            size=self._job.config.batch_size // self._ranks,
             side_px=self._job.backbone.input_px,
             threads=self._threads,
             seeds=seeds,
@@ -129,8 +129,8 @@ class _Trainer:
         job = self._job
         tiles = job.pool.some_tiles(
             job.validation[self._fold],
-            most_each=job.lesson.tiles_per_patient,
-            rng=np.random.default_rng(job.lesson.seed),
+            most_each=job.config.tiles_per_patient,
+            rng=np.random.default_rng(job.config.seed),
         )
         self._model.eval()
         counts = torch.zeros(job.n_classes, 2, dtype=torch.int64, device=self._device)

@@ -26,13 +26,27 @@ from eigenslide.store.layout import IngestReport, SlideRecord
 from eigenslide.store.recipe import Folds, Recipe
 from eigenslide.training.aggregators.pooling import MeanPooling, PoolingSettings
 from eigenslide.training.data.bags import narrowed_bag
-from eigenslide.training.data.cohort import read_cohort
-from eigenslide.training.data.dataset import Notes, Sample
-from eigenslide.training.data.splits import divide, remember
-from eigenslide.training.finetuning.settings import ProbeSettings
+from eigenslide.training.data.cohort import Cohort, read_cohort
+from eigenslide.training.data.dataset import Dataset, Notes, checked_dataset
+from eigenslide.training.data.splits import folds_to_store, training_folds
+from eigenslide.training.finetuning.settings import ProbeSettings, TileClassifierSettings
+from eigenslide.training.tasks.classification import Classification
 
-MOST_TILES_PER_PATIENT = 256
-MOST_VALUES = 2**25
+MAX_TILES_PER_PATIENT = 256
+MAX_VALUES = 2**25
+
+
+def classifier_folds(
+    cohort: Cohort,
+    slides: FeatureSet | Sequence[SlideRecord],
+    settings: TileClassifierSettings,
+    notes: Notes,
+) -> tuple[Dataset, Array]:
+    """The patients that tile classifiers may learn from, and the fold of each."""
+    if not isinstance(cohort.task, Classification):
+        raise InputError(f"tile classifiers learn classes, and can't take {cohort.task.name}")
+    dataset = checked_dataset(cohort, slides, settings, notes)
+    return training_folds(dataset, settings, notes, val_split=False)[:2]
 
 
 def store_probabilities(features: FeatureSet, folds: Folds, name: str) -> IngestReport:
@@ -89,32 +103,34 @@ def probe(settings: ProbeSettings) -> ProbeReport:
             f"{features.name!r} holds {held or features.recipe.holds}; probe takes the vectors of "
             "an encoder that has seen no labels"
         )
-    seen, folds = divide(read_cohort(settings.labels, settings), features, settings, notes)
-    memory = remember(seen, folds)
-    heads = packed(_fit_heads(features, seen, folds, settings))
+    train, folds = classifier_folds(
+        read_cohort(settings.labels, settings), features, settings, notes
+    )
+    memory = folds_to_store(train, folds)
+    heads = packed(_fit_heads(features, train, folds, settings))
     fitted = memory.model_copy(update={"heads": heads})
     if out in store.names() and store.open(out).recipe.folds != fitted:
         raise InputError(f"feature set {out!r} holds something else; pass another name as --out")
     report = store_probabilities(features, fitted, out)
-    return ProbeReport(
-        **dict(report), folds=memory.count, classes=seen.cohort.class_counts(), notes=notes
-    )
+    return ProbeReport(**dict(report), folds=memory.count, classes=train.counts(), notes=notes)
 
 
-def _fit_heads(features: FeatureSet, seen: Sample, folds: Array, settings: ProbeSettings) -> Array:
+def _fit_heads(
+    features: FeatureSet, train: Dataset, folds: Array, settings: ProbeSettings
+) -> Array:
     """Every patient weighs the same within its class, and so does every class."""
-    width, cohort, rng = features.recipe.width, seen.cohort, np.random.default_rng(settings.seed)
-    each = int(np.clip(MOST_VALUES // (width * len(seen)), 1, MOST_TILES_PER_PATIENT))
-    bags = [_some_vectors(features, seen.slides[p], each, rng) for p in cohort.patient_ids]
+    width, rng = features.recipe.width, np.random.default_rng(settings.seed)
+    each = int(np.clip(MAX_VALUES // (width * len(train)), 1, MAX_TILES_PER_PATIENT))
+    bags = [_some_vectors(features, train.slides[p], each, rng) for p in train.patient_ids]
     regression = MeanPooling(
-        PoolingSettings(C=settings.inverse_penalty), width=width, n_classes=len(cohort.classes)
+        PoolingSettings(C=settings.inverse_penalty), width=width, task=train.task
     )
     heads = []
     # On one thread a rerun gives the same heads, and so finds its feature set again.
     with track("Fitting", total=folds.max() + 1, unit="folds") as meter, threadpool_limits(1):
         for fold in range(folds.max() + 1):
             rows = np.flatnonzero(folds != fold)
-            regression.fit([list(bags[row]) for row in rows], cohort.labels[rows], seed=fold)
+            regression.fit([list(bags[row]) for row in rows], train.targets[rows], seed=fold)
             state = regression.state()
             heads.append(np.column_stack([state["slopes"], state["intercepts"]]))
             meter.advance()

@@ -7,11 +7,11 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from eigenslide.core.settings import Location, OneOrMore, WorkspaceSettings, settings
 from eigenslide.pipelines.settings import RecipeSettings
-from eigenslide.training.cohorts.settings import LabelSettings
+from eigenslide.training.settings import FoldSettings, Seed
 
 
 @settings
-class FoldSettings(LabelSettings):
+class TileClassifierSettings(FoldSettings):
     """Which patients each tile classifier learns from."""
 
     _: KW_ONLY
@@ -19,14 +19,12 @@ class FoldSettings(LabelSettings):
     """The clinical table: CSV, TSV, Excel or Parquet."""
     folds: Annotated[int, Field(ge=2, le=100)] = 5
     """Cross-validation folds, unless the table has folds. Each gets a tile classifier."""
-    hospital_folds: bool | None = None
-    """Keep each hospital in one fold. By default, whenever hospitals are known."""
-    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    seed: Seed = 0
     """Seed of the folds, and of the choice, order and augmentation of tiles."""
 
 
 @settings
-class LessonSettings(WorkspaceSettings):
+class BackboneTrainingSettings(WorkspaceSettings):
     """How a network is fine-tuned. What is left out comes from the preset."""
 
     _: KW_ONLY
@@ -49,7 +47,7 @@ class LessonSettings(WorkspaceSettings):
 
 
 @settings
-class FinetuneSettings(FoldSettings, LessonSettings, RecipeSettings):
+class FinetuneSettings(TileClassifierSettings, BackboneTrainingSettings, RecipeSettings):
     """Fine-tune a tile classifier for each fold, and store its features and probabilities."""
 
     source: Location
@@ -64,7 +62,7 @@ class FinetuneSettings(FoldSettings, LessonSettings, RecipeSettings):
 
 
 @settings
-class ProbeSettings(FoldSettings):
+class ProbeSettings(TileClassifierSettings):
     """Fit a linear tile classifier for each fold on stored vectors, and store its probabilities."""
 
     _: KW_ONLY

@@ -1,44 +1,54 @@
 """Scoring a finished model on labelled patients that had no say in it."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from eigenslide.core.arrays import Array
+from eigenslide.core.errors import InputError, some_of
 from eigenslide.core.progress import track
+from eigenslide.core.tables import read_table
 from eigenslide.store.feature_set import FeatureSet
-from eigenslide.training.data.dataset import Notes, Sample
-from eigenslide.training.evaluation.score_files import score_sheet
-from eigenslide.training.evaluation.scores import Metrics, Scores, by_hospital, with_intervals
+from eigenslide.store.feature_store import FeatureStore
+from eigenslide.training.cohorts.settings import LabelSettings
+from eigenslide.training.data.bags import BagRef
+from eigenslide.training.data.cohort import Cohort, read_cohort
+from eigenslide.training.data.dataset import Dataset, Notes, checked_dataset
+from eigenslide.training.evaluation.scores import Bootstrap, Scores
 from eigenslide.training.evaluation.shortcuts import draw_count, shortcuts
 from eigenslide.training.model.trained import TrainedModel
-from eigenslide.training.settings import ScoringSettings
-from eigenslide.training.tasks.metrics import Calls
-from eigenslide.training.tuning.results import Sheet
+from eigenslide.training.settings import BagSize, ScoringSettings
+from eigenslide.training.tasks.predictions import Predictions
 
 # Stricter than in training, where a false alarm costs little. Here it changes the headline.
 SIZE_TEST_LEVEL = 0.01
 
 
 class HeldOut(NamedTuple):
+    dataset: Dataset
     scores: Scores
-    whole_bags: Sheet
-    """Each patient's score on all its tiles, as `predict` gives it."""
-    judged: Sheet
-    """The scores behind the metrics: the same, or those of size-matched sub-bags."""
-    calls: Calls
-    """Those again, as arrays."""
+    whole_bags: Predictions
+    """On all of each patient's tiles, as `predict` gives them."""
+    judged: Predictions
+    """Those behind the metrics: the same, or those of size-matched sub-bags."""
+    fold_scores: Array
+    """What each fold's model gave for those, (patients, draws, folds, scores)."""
 
 
 def score_held_out(
     model: TrainedModel,
     features: FeatureSet,
-    sample: Sample,
-    settings: ScoringSettings,
+    dataset: Dataset,
     notes: Notes,
+    *,
+    bag_size: BagSize,
+    bootstrap: Bootstrap,
 ) -> HeldOut:
-    predictive = sample.size_predicts_label(level=SIZE_TEST_LEVEL)
-    matched = settings.bag_size == "match" or (predictive and settings.bag_size == "auto")
+    bags, predictive, matched = dataset.match_sizes(
+        bag_size, level=SIZE_TEST_LEVEL, seed=bootstrap.seed
+    )
     if predictive:
         notes.add(
             "bag size predicts the label among the held-out patients, so "
@@ -48,39 +58,107 @@ def score_held_out(
                 else "their scores on whole bags may owe something to it (see --bag-size)"
             )
         )
-    whole, drawn = _own_probabilities(model, features, sample, matched=matched, seed=settings.seed)
-    patients, decision = sample.patients(), model.spec.decision
-    on_all_tiles = decision.apply(whole, patients)
-    final, image = decision.apply(drawn, patients) if matched else on_all_tiles
-
-    sampling = {"bootstraps": settings.bootstraps, "seed": settings.seed}
-    overall: Metrics = with_intervals(final, patients, **sampling)
+    task, patients = model.task, dataset.patients()
+    by_fold = _fold_scores(model, features, bags, draws=draw_count(len(bags)) if matched else 1)
+    whole, judged = (model.spec.decision.apply(each.mean(axis=2), patients) for each in by_fold)
     scores = Scores(
-        **dict(overall),
+        **dict(bootstrap.metrics(task, judged)),
         method="held-out patients",
-        without_prior=with_intervals(image, patients, **sampling) if model.prior else None,
-        hospitals=by_hospital(final, patients, **sampling),
-        shortcuts=shortcuts(patients, sample.sizes, model.prior, len(model.classes)),
+        without_prior=bootstrap.metrics(task, judged.image_alone) if model.prior else None,
+        hospitals=bootstrap.by_hospital(task, judged),
+        shortcuts=shortcuts(task, patients, dataset.sizes, model.prior),
         bag_sizes_matched=matched,
-        all_tiles=with_intervals(on_all_tiles[0], patients, **sampling) if matched else None,
+        all_tiles=bootstrap.metrics(task, whole) if matched else None,
     )
-    return HeldOut(
-        scores, score_sheet(sample, *on_all_tiles), score_sheet(sample, final, image), final
-    )
+    return HeldOut(dataset, scores, whole, judged, by_fold[1])
 
 
-def _own_probabilities(
-    model: TrainedModel, features: FeatureSet, sample: Sample, *, matched: bool, seed: int
+def _fold_scores(
+    model: TrainedModel, features: FeatureSet, bags: Sequence[BagRef], *, draws: int
 ) -> tuple[Array, Array]:
-    """For whole bags, (patients, 1, classes), and for sub-bags, (patients, draws, classes)."""
-    sources = sample.sources(matched_within=[np.ones(len(sample), bool)] * matched, seed=seed)
-    whole = np.empty((len(sample), 1, len(model.classes)))
-    drawn = np.empty((len(sample), draw_count(len(sample)), len(model.classes)))
-    with track("Scoring", total=len(sample), unit="patients") as meter:
-        for row, source in enumerate(sources):
-            tiles = features.bag_of_slides(source.slide_ids).features
-            whole[row] = drawn[row] = model.own_probabilities(tiles)
-            if source.draws:
-                drawn[row] = [model.own_probabilities(bag) for bag in source.bags(tiles)]
+    """(patients, draws, folds, scores): of whole bags, which are one draw, and of sub-bags."""
+    shape = model.spec.members, model.task.n_scores
+    whole, drawn = np.empty((len(bags), 1, *shape)), np.empty((len(bags), draws, *shape))
+    with track("Scoring", total=len(bags), unit="patients") as meter:
+        for row, bag in enumerate(bags):
+            tiles = features.bag_of_slides(bag.slide_ids).features
+            whole[row] = drawn[row] = model.fold_scores(tiles)
+            if bag.draws:
+                drawn[row] = [model.fold_scores(each) for each in bag.sub_bags(tiles)]
             meter.advance()
     return whole, drawn
+
+
+def score_cohort(model: TrainedModel, settings: ScoringSettings, notes: Notes) -> HeldOut:
+    """On a table's patients, none of whom the model may have learned from."""
+    features = FeatureStore.of(settings).open(settings.features)
+    model.check_recipe(features.recipe, features=features.name)
+    if settings.task not in (None, model.task.name):
+        raise InputError(f"the model's task is {model.task.name}; leave out --task")
+    settings = replace(
+        _with_prior_column(settings, model, notes),
+        task=model.task.name,
+        slide_type=settings.slide_type or model.spec.slide_type,
+    )
+    cohort = _in_terms_of(model, read_cohort(settings.labels, settings), settings, notes)
+    dataset = checked_dataset(cohort, features, settings, notes)
+    if settings.split_column:
+        dataset = dataset.take(dataset.in_split("test"))
+        if not len(dataset):
+            raise InputError(f"column {settings.split_column!r} puts nobody with tiles in test")
+    _refuse_known_patients(model, dataset)
+    bootstrap = Bootstrap(settings.bootstraps, settings.seed)
+    return score_held_out(
+        model, features, dataset, notes, bag_size=settings.bag_size, bootstrap=bootstrap
+    )
+
+
+def _in_terms_of(
+    model: TrainedModel, cohort: Cohort, settings: LabelSettings, notes: Notes
+) -> Cohort:
+    """The cohort with the model's task and the prior's spellings."""
+    targets = model.task.adopt(cohort.task, cohort.targets, settings)
+    spelling = {value: model.prior_value(value) for value in set(cohort.clinical or ())}
+    if unknown := sorted(value for value, found in spelling.items() if value and not found):
+        notes.add(f"the prior never saw {some_of(unknown)}, which count as missing")
+    return replace(
+        cohort,
+        task=model.task,
+        targets=targets,
+        clinical=cohort.clinical and tuple(spelling[value] for value in cohort.clinical),
+        notes=tuple(note for note in cohort.notes if note not in cohort.task_notes),
+    )
+
+
+def _with_prior_column(
+    settings: ScoringSettings, model: TrainedModel, notes: Notes
+) -> ScoringSettings:
+    """Read the model's own clinical column, unless the user names another."""
+    column, prior = settings.side_column or settings.prior_column, model.prior
+    if prior is None:
+        if column:
+            notes.add(f"the model has no prior, so column {column!r} isn't used")
+        return replace(settings, side_column=None, prior_column=None)
+    if column is None:
+        table = read_table(settings.labels, wanted=[settings.target], sheet=settings.sheet)
+        column = table.find(prior.column)
+    if column is None:
+        notes.add(f"the table has no column {prior.column!r}, so the prior knows nobody's value")
+    if prior.sides:
+        return replace(settings, side_column=column, prior_column=None)
+    return replace(settings, side_column=None, prior_column=column)
+
+
+def _refuse_known_patients(model: TrainedModel, dataset: Dataset) -> None:
+    ids = dataset.patient_ids
+    if known := [patient for patient in ids if model.knows_patient(patient)]:
+        raise InputError(
+            f"model {model.name!r} was trained on {len(known):,} of these patients: "
+            f"{some_of(known)}; leave them out of the table, or pass --split-column. If they are "
+            "other people with the same ids, give them new ids"
+        )
+    if copied := [p for p in ids if any(map(model.knows_slide, dataset.contents(p)))]:
+        raise InputError(
+            f"model {model.name!r} was trained on slides of {some_of(copied)}, under other ids; "
+            "leave these patients out of the table"
+        )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import numpy as np
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from eigenslide.core.arrays import Array, mean_tile
 from eigenslide.core.errors import InputError
@@ -62,7 +62,9 @@ class TopTile(Frozen):
 
 
 class Answer(Frozen):
-    """A patient's score, or the reason why there is none."""
+    """A patient's score, or the reason why there is none. The task says which fields it fills."""
+
+    model_config = ConfigDict(extra="allow")
 
     model: str
     version: int | None
@@ -72,7 +74,7 @@ class Answer(Frozen):
     ] = None
     image_probability: Annotated[float | None, Field(description="Before the prior.")] = None
     probabilities: dict[str, float] = {}
-    prediction: str | None = None
+    prediction: str | float | None = None
     threshold: float | None
     clinical_absent: Annotated[
         bool, Field(description="The model has a prior, but got no value that the prior knows.")
@@ -122,12 +124,13 @@ class Predictor:
         if top_tiles:
             own, scores = model.explain(bag.features, summarise=summarise)
         else:
-            own, scores = model.own_probabilities(bag.features, summarise), np.empty(0)
+            own, scores = model.scores(bag.features, summarise), np.empty(0)
         return Answer(
-            **dict(model.decide(own, clinical_value)),
+            **model.decide(own, clinical_value),
             model=model.name,
             version=model.version,
             threshold=model.threshold,
+            clinical_absent=self._lacks(clinical_value),
             slides=len(bag.slide_ids),
             tiles=len(bag),
             top_tiles=_best(bag, scores, top_tiles),
@@ -142,18 +145,21 @@ class Predictor:
             model=model.name,
             version=model.version,
             threshold=model.threshold,
-            clinical_absent=model.prior is not None and model.prior_value(clinical_value) is None,
+            clinical_absent=self._lacks(clinical_value),
             slides=slides,
             tiles=tiles,
             not_scored=reason,
         )
 
+    def _lacks(self, clinical_value: str | None) -> bool:
+        return self.model.prior is not None and self.model.prior_value(clinical_value) is None
+
     def _unlike(self, bag: Bag) -> bool | None:
-        if (reference := self.model.reference) is None:
+        if (detector := self.model.detector) is None:
             return None
         tiles = bag.features[:, self.model.recipe.block(0)]
         slides = np.split(tiles, np.flatnonzero(np.diff(bag.slide_index)) + 1)
-        return any(reference.is_unlike(mean_tile(thinned(slide))) for slide in slides)
+        return any(detector.is_outlier(mean_tile(thinned(slide))) for slide in slides)
 
 
 def _best(bag: Bag, scores: Array, count: int) -> list[TopTile]:

@@ -1,35 +1,36 @@
 """A trained model: from a patient's tile vectors to a score. On disk it is JSON and safetensors."""
 
-import hashlib
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
+from pydantic import SerializeAsAny
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
 from eigenslide.core.arrays import Array
-from eigenslide.core.errors import InputError, some_of
-from eigenslide.core.identifiers import content_of, loose_id, patient_id_of
+from eigenslide.core.errors import InputError
+from eigenslide.core.identifiers import content_of, fingerprint, loose_id, patient_id_of
 from eigenslide.core.settings import Frozen
-from eigenslide.core.tables import is_missing
 from eigenslide.store.layout import SlideRecord, storable
 from eigenslide.store.recipe import Recipe
 from eigenslide.training.aggregators.base import Aggregator
 from eigenslide.training.aggregators.registry import Configuration
 from eigenslide.training.aggregators.summaries import Summary
 from eigenslide.training.cohorts.settings import SlideType
-from eigenslide.training.cohorts.spellings import number_in, side_of, value_key
-from eigenslide.training.model.out_of_distribution import Reference
-from eigenslide.training.tasks.decision import Decision
-from eigenslide.training.tasks.metrics import Patients
+from eigenslide.training.model.out_of_distribution import OutOfDistributionDetector
+from eigenslide.training.tasks.base import Decision, Task
+from eigenslide.training.tasks.predictions import Patients
 from eigenslide.training.tasks.priors import Prior
+from eigenslide.training.tasks.registry import task_class
 
 FORMAT = 1
+MODEL_NAME = r"\w[\w.+ -]{0,127}"
 SPEC_FILE, WEIGHTS_FILE = "model.json", "weights.safetensors"
-_REFERENCE = "reference"
+_DETECTOR = "reference"
 
 Summarise = Callable[[Summary, Array, int], Array]
 """Gives a summary of the tiles that one fold's model sees, perhaps without computing it."""
@@ -45,7 +46,7 @@ class Lineage(Frozen):
     slides: tuple[str, ...]
     """Fingerprints of their slides' content."""
     labels_sha256: str
-    """Of each of those patients' id and class."""
+    """Of each of those patients' id and label."""
     folds_sha256: str
     """Of each one's id and fold."""
     code_version: str
@@ -56,11 +57,11 @@ class ModelSpec(Frozen):
     name: str
     recipe: Recipe
     target: str
-    classes: tuple[str, ...]
-    """Of two, the second is the positive one."""
+    task: SerializeAsAny[Task]
+    """On disk this is its name, and its fields stand beside it."""
     configuration: Configuration
     members: int
-    decision: Decision
+    decision: SerializeAsAny[Decision]
     least_tiles: int
     """A patient with fewer is too far from the training bags to be scored."""
     lineage: Lineage
@@ -69,21 +70,24 @@ class ModelSpec(Frozen):
     grouped_by_tables: bool = False
     """Its patients had several slides each, which only a table said."""
 
+    def to_json(self) -> str:
+        stated = self.model_dump(mode="json")
+        return json.dumps(stated | {"task": self.task.name} | stated["task"], indent=1)
 
-class Score(Frozen):
-    probability: float
-    """Of the positive class, or past two classes of the predicted one."""
-    prediction: str
-    image_probability: float
-    """Of the same class, before the prior."""
-    probabilities: dict[str, float]
-    clinical_absent: bool
-    """The model has a prior, but got no value that the prior knows."""
+    @classmethod
+    def of_json(cls, stated: dict[str, Any]) -> Self:
+        kind = task_class(stated.get("task"))
+        own = {name: stated[name] for name in kind.model_fields if name in stated}
+        rest = {name: value for name, value in stated.items() if name not in own}
+        decision = kind.decision_class.model_validate(stated["decision"])
+        return cls.model_validate(rest | {"task": kind.model_validate(own), "decision": decision})
 
 
-def fingerprint(text: str) -> str:
-    """Lets a model recognise an id or a slide without listing it."""
-    return hashlib.sha256(text.encode()).hexdigest()[:20]
+def check_model_name(name: str) -> None:
+    if not re.fullmatch(MODEL_NAME, name) or name != name.strip():
+        raise InputError(
+            f"{name!r} can't name a model; use up to 128 letters, digits, '-', '_' and '.'"
+        )
 
 
 def computed(summary: Summary, tiles: Array, fold: int) -> Array:
@@ -91,15 +95,18 @@ def computed(summary: Summary, tiles: Array, fold: int) -> Array:
 
 
 class TrainedModel:
-    """The mean of one configuration's fold models, then calibration, prior and threshold."""
+    """The mean of one configuration's fold models, then its decision."""
 
     def __init__(
-        self, spec: ModelSpec, weights: Sequence[Mapping[str, Array]], reference: Reference | None
+        self,
+        spec: ModelSpec,
+        weights: Sequence[Mapping[str, Array]],
+        detector: OutOfDistributionDetector | None,
     ) -> None:
-        self.reference = reference
+        self.detector = detector
         self.encoder_weights: str | None = None
         """The copy of the encoder's weights that came in the model's folder, if one did."""
-        self.spec, self.recipe, self.classes = spec, spec.recipe, spec.classes
+        self.spec, self.recipe, self.task = spec, spec.recipe, spec.task
         self.threshold: float | None = spec.decision.threshold
         self.prior: Prior | None = spec.decision.prior
         self.name = spec.name
@@ -108,21 +115,17 @@ class TrainedModel:
         self.run_id: str | None = None
         self._patients, self._slides = set(spec.lineage.patients), set(spec.lineage.slides)
         self._members = [
-            spec.configuration.build(spec.recipe.fold_width, len(spec.classes)) for _ in weights
+            spec.configuration.build(spec.recipe.fold_width, spec.task) for _ in weights
         ]
         for member, state in zip(self._members, weights, strict=True):
             member.load_state(state)
 
-    def score(self, features: Array, clinical_value: str | None = None) -> Score:
-        """Score a patient's (N, D) tiles. The value may be spelled as in any table."""
-        return self.decide(self.own_probabilities(features), clinical_value)
+    def scores(self, features: Array, summarise: Summarise = computed) -> Array:
+        """The aggregator's own scores for a patient's (N, D) tiles, before the decision."""
+        return np.asarray(self.fold_scores(features, summarise).mean(axis=0))
 
-    def own_probabilities(self, features: Array, summarise: Summarise = computed) -> Array:
-        """The aggregator's class probabilities, before calibration and the prior."""
-        return np.asarray(self.fold_probabilities(features, summarise).mean(axis=0))
-
-    def fold_probabilities(self, features: Array, summarise: Summarise = computed) -> Array:
-        """Those of each fold's model, (folds, classes)."""
+    def fold_scores(self, features: Array, summarise: Summarise = computed) -> Array:
+        """Those of each fold's model, (folds, scores)."""
         groups = self._groups(features, summarise)
         return np.array(
             [m.predict([summary])[0] for members, _, summary in groups for m in members]
@@ -131,34 +134,23 @@ class TrainedModel:
     def explain(
         self, features: Array, *, class_index: int | None = None, summarise: Summarise = computed
     ) -> tuple[Array, Array]:
-        """`own_probabilities`, and each tile's evidence for a class, (N,). Higher is more.
+        """`scores`, and each tile's evidence for one of them, (N,). Higher is more.
 
-        By default the class is the positive one, or of more than two the most probable.
+        By default that is the positive class, or of more than two the most probable.
         """
-        if class_index is None:
-            binary = len(self.classes) == 2
-            class_index = 1 if binary else int(self.own_probabilities(features, summarise).argmax())
+        if class_index is None and (class_index := self.task.explained_score()) is None:
+            class_index = int(self.scores(features, summarise).argmax())
         each = []
         for members, tiles, summary in self._groups(features, summarise):
             view = members[0].tile_view(tiles, summary)
             each += [member.explain(summary, view, class_index=class_index) for member in members]
-        own, scores = (np.mean(values, axis=0) for values in zip(*each, strict=True))
-        return own, scores
+        scores, evidence = (np.mean(values, axis=0) for values in zip(*each, strict=True))
+        return scores, evidence
 
-    def decide(self, own: Array, clinical_value: str | None) -> Score:
-        value, zero = self.prior_value(clinical_value), np.zeros(1, int)
-        final, image = self.spec.decision.apply(
-            own[None, None], Patients(zero, zero, zero, (value,))
-        )
-        predicted = int(final.predictions[0, 0])
-        shown = 1 if len(self.classes) == 2 else predicted
-        return Score(
-            probability=final.probabilities[0, 0, shown],
-            prediction=self.classes[predicted],
-            image_probability=image.probabilities[0, 0, shown],
-            probabilities=dict(zip(self.classes, final.probabilities[0, 0], strict=True)),
-            clinical_absent=self.prior is not None and value is None,
-        )
+    def decide(self, scores: Array, clinical_value: str | None) -> dict[str, Any]:
+        """The task's answer. The value may be spelled as in any table."""
+        patient = Patients.of(np.zeros(1), clinical=[self.prior_value(clinical_value)])
+        return self.task.answer(self.spec.decision.apply(scores[None, None], patient), 0, 0)
 
     def knows(self, patient_id: str, slides: Iterable[SlideRecord]) -> bool:
         """Whether it learned from this patient, or from one of these slides under any id."""
@@ -171,27 +163,10 @@ class TrainedModel:
         return bool(digest) and fingerprint(content_of(digest)) in self._slides
 
     def prior_value(self, text: str | None) -> str | None:
-        """A clinical value as the prior's table spells it, or None if it isn't there."""
-        if self.prior is None or text is None or is_missing(text):
-            return None
-        if self.prior.trend:
-            if number_in(text) is None:
-                raise InputError(f"the prior takes {self.prior.column!r} as a number, not {text!r}")
-            return text
-        if not self.prior.sides:
-            return next((v for v in self.prior.table if value_key(v) == value_key(text)), None)
-        try:
-            return side_of(text)
-        except KeyError:
-            raise InputError(
-                f"{text!r} is no colorectal site that is known here; write left, right or unknown"
-            ) from None
+        return self.prior.value_of(text) if self.prior else None
 
     def class_index(self, name: str | None) -> int | None:
-        places = {value_key(each): place for place, each in enumerate(self.classes)}
-        if name is not None and value_key(name) not in places:
-            raise InputError(f"there is no class {name!r}; the model has {some_of(self.classes)}")
-        return None if name is None else places[value_key(name)]
+        return None if name is None else self.task.score_index(name)
 
     def check_recipe(self, recipe: Recipe, *, features: str) -> None:
         """Refuse vectors that were made another way, even if they are as wide."""
@@ -207,11 +182,11 @@ class TrainedModel:
             for place, member in enumerate(self._members)
             for name, array in member.state().items()
         }
-        if self.reference:
-            weights |= {f"{_REFERENCE}/{k}": array for k, array in self.reference._asdict().items()}
+        if self.detector:
+            weights |= {f"{_DETECTOR}/{k}": array for k, array in self.detector._asdict().items()}
         folder.mkdir(parents=True, exist_ok=True)
         (folder / WEIGHTS_FILE).write_bytes(save(weights))
-        (folder / SPEC_FILE).write_text(self.spec.model_dump_json(indent=1), "utf-8")
+        (folder / SPEC_FILE).write_text(self.spec.to_json(), "utf-8")
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -222,10 +197,10 @@ class TrainedModel:
                     f"the model in {folder} has format {stated['format']}, and this eigenslide "
                     f"reads format {FORMAT}; upgrade eigenslide"
                 )
-            spec, weights = ModelSpec.model_validate(stated), load_file(folder / WEIGHTS_FILE)
+            spec, weights = ModelSpec.of_json(stated), load_file(folder / WEIGHTS_FILE)
             members = [_under(place, weights.items()) for place in range(spec.members)]
-            reference = _under(_REFERENCE, weights.items())
-            return cls(spec, members, Reference(**reference) if reference else None)
+            detector = _under(_DETECTOR, weights.items())
+            return cls(spec, members, OutOfDistributionDetector(**detector) if detector else None)
         except (
             OSError,
             ValueError,

@@ -2,119 +2,41 @@
 
 import re
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
-from pathlib import Path, PurePath
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from eigenslide.core.errors import InputError, some_of
-from eigenslide.core.identifiers import loose_id, patient_id_of
-from eigenslide.core.settings import Workspace
-from eigenslide.store.recipe import Recipe
-from eigenslide.training.evaluation.scores import METRICS, TITLES, Scores, beats_chance, shown
-from eigenslide.training.model.trained import SPEC_FILE, TrainedModel, fingerprint
+from eigenslide.core.identifiers import fingerprint, loose_id, patient_id_of
+from eigenslide.core.settings import Frozen, Workspace
+from eigenslide.core.tables import Table, read_table
+from eigenslide.training.evaluation.scores import beats_chance, shown
+from eigenslide.training.model.trained import MODEL_NAME, SPEC_FILE, TrainedModel, check_model_name
 from eigenslide.training.registry.client import DATABASE, mlflow_client, shared_uri
-from eigenslide.training.tuning.results import Findings
+from eigenslide.training.registry.model_card import CARD_FILE, model_card
+from eigenslide.training.tasks.base import Task
+from eigenslide.training.tasks.registry import task_class
+from eigenslide.training.tuning.results import SearchSummary
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 
-CARD_FILE = "MODEL_CARD.md"
 
 CHAMPION, CHALLENGER = "champion", "challenger"
 ENCODER_FOLDER = "encoder"
 
-_NAME = r"\w[\w.+ -]{0,127}"
-_URI = re.compile(rf"models:/(?P<name>{_NAME})(@(?P<alias>[\w-]+)|/(?P<version>\d{{1,9}}|latest))")
+_URI = re.compile(
+    rf"models:/(?P<name>{MODEL_NAME})(@(?P<alias>[\w-]+)|/(?P<version>\d{{1,9}}|latest))"
+)
 _OUR_FILES, _ORIGIN_FILE = "artifacts", "VERSION"
 _LONGEST_DESCRIPTION = 5000
 
 
-def model_card(model: TrainedModel, findings: Findings) -> str:
-    spec, lineage = model.spec, model.spec.lineage
-    groups = {"Expected on new patients": findings.cv, "Test split": findings.test}
-    scores = {title: each for title, each in groups.items() if each}
-    what = {
-        "Predicts": f"{spec.target}: {' or '.join(spec.classes)}",
-        "Positive class": spec.classes[1] if len(spec.classes) == 2 else None,
-        "Trained on": ", ".join(f"{n:,} {name}" for name, n in findings.classes.items()),
-        "Input": input_of(model.recipe),
-        "Aggregator": f"{findings.winner.label}, the mean of {spec.members} fold models",
-        "Prior": findings.winner.prior,
-        "Threshold": None if model.threshold is None else f"{model.threshold:.3f}",
-        "Fewest tiles for a score": spec.least_tiles,
-    }
-    origin = {
-        "Feature set": f"{lineage.features} at tag {lineage.store_tag}",
-        "Recipe": model.recipe.fingerprint(),
-        "Labels, SHA-256": lineage.labels_sha256,
-        "Folds, SHA-256": lineage.folds_sha256,
-        "Code": f"eigenslide {lineage.code_version}",
-    }
-    sections = [
-        f"# {_text(spec.name)}",
-        "For research use only. The figures hold for patients, scanners and stains like those in "
-        "training; evaluate the model on your own cohort before you rely on it.",
-        _facts(what),
-        "## Performance",
-        "Intervals are 95%, from a bootstrap over patients.",
-        _performance(scores),
-        "## Lineage",
-        _facts(origin),
-    ]
-    return "\n\n".join(sections) + "\n"
-
-
-def input_of(recipe: Recipe) -> str:
-    if recipe.tiling is None or recipe.encoding is None:
-        return f"imported {recipe.holds}, {recipe.width:,} for each tile"
-    tiling, encoder = recipe.tiling, PurePath(recipe.encoding.name).name
-    stain = "" if tiling.stain == "none" else f", {tiling.stain.capitalize()}-normalised"
-    return f"tiles of {tiling.tile_px} px at {tiling.mpp:g} µm/px{stain}, encoded by {encoder}"
-
-
-def _performance(scores: Mapping[str, Scores]) -> str:
-    columns = scores.values()
-    rows: list[Sequence[object]] = [
-        ["Method", *(each.method for each in columns)],
-        ["Patients", *(each.patients for each in columns)],
-        ["Bag sizes matched", *("yes" if each.bag_sizes_matched else "no" for each in columns)],
-        *([title, *(each.shown(name) for each in columns)] for name, title in TITLES.items()),
-    ]
-    if all(each.without_prior for each in columns):
-        alone = (each.without_prior.shown("auroc") for each in columns if each.without_prior)
-        rows.append(["AUROC without the prior", *alone])
-    for name in ("bag_size", "hospital", "prior"):
-        values = [getattr(each.shortcuts, name) for each in columns]
-        if any(value is not None for value in values):
-            rows.append([f"AUROC of {name.replace('_', ' ')} alone", *map(shown, values)])
-    lines = [_row(["", *scores]), "|---" * (1 + len(scores)) + "|", *map(_row, rows)]
-    return "\n".join(lines)
-
-
-def _facts(facts: Mapping[str, object]) -> str:
-    return "\n".join(f"- {name}: {_text(v)}" for name, v in facts.items() if v is not None)
-
-
-def _row(cells: Iterable[object]) -> str:
-    return f"| {' | '.join(map(_text, cells))} |"
-
-
-def _text(value: object) -> str:
-    """Users' text, which Markdown must show and not obey."""
-    return re.sub(r"([\\`*_\[\]<>|&])", r"\\\1", " ".join(str(value).split()))
-
-
-def check_name(name: str) -> None:
-    if not re.fullmatch(_NAME, name) or name != name.strip():
-        raise InputError(
-            f"{name!r} can't name a model; use up to 128 letters, digits, '-', '_' and '.'"
-        )
-
-
 def register(
-    client: "MlflowClient", model: TrainedModel, findings: Findings, run_id: str
+    client: "MlflowClient", model: TrainedModel, summary: SearchSummary, run_id: str
 ) -> tuple[int, str]:
     """Add a version, and give its number and alias.
 
@@ -124,7 +46,7 @@ def register(
 
     from eigenslide.training.pyfunc import save_pyfunc
 
-    card = model_card(model, findings)
+    card = model_card(model, summary)
     with tempfile.TemporaryDirectory() as scratch:
         save_pyfunc(model, Path(scratch, "model"))
         Path(scratch, "model", CARD_FILE).write_text(card, "utf-8")
@@ -138,40 +60,89 @@ def register(
         model.name,
         f"{client.get_run(run_id).info.artifact_uri}/model",
         run_id,
-        tags=_tags(model, findings),
+        tags=_tags(model, summary),
         description=card[:_LONGEST_DESCRIPTION],
     ).version
     vacant = CHAMPION not in client.get_registered_model(model.name).aliases
-    alias = CHAMPION if vacant and findings.cv.beats_chance else CHALLENGER
+    alias = CHAMPION if vacant and summary.cv.beats_chance else CHALLENGER
     client.set_registered_model_alias(model.name, alias, version)
     return int(version), alias
+
+
+class Estimate(Frozen):
+    value: float
+    interval: tuple[float, float] | None
+
+
+def estimates_in(metrics: dict[str, float], prefix: str, task: type[Task]) -> dict[str, Estimate]:
+    """From a run's metrics."""
+    estimates = {}
+    for name in task.metrics:
+        if (key := f"{prefix}_{name}") in metrics:
+            low, high = metrics.get(f"{key}_low"), metrics.get(f"{key}_high")
+            interval = None if low is None or high is None else (low, high)
+            estimates[name] = Estimate(value=metrics[key], interval=interval)
+    return estimates
 
 
 def why_unfit(client: "MlflowClient", version: "ModelVersion") -> str | None:
     """Why a version is no champion by itself, with the ways to use it anyway."""
     metrics = client.get_run(version.run_id).data.metrics if version.run_id else {}
-    if "cv_accuracy" not in metrics:
+    if "store_tag" not in version.tags or not metrics:
         return None
-    ends = [metrics[key] for key in ("cv_auroc_low", "cv_auroc_high") if key in metrics]
-    interval = (ends[0], ends[1]) if ends else None
-    if beats_chance(interval):
+    task = task_class(version.tags.get("task"))
+    estimate = estimates_in(metrics, "cv", task).get(task.main_metric())
+    if estimate and beats_chance(task, estimate.interval):
         return None
     uri = f"models:/{version.name}/{version.version}"
+    score = shown(estimate.value, estimate.interval) if estimate else shown(None)
     return (
-        f"version {version.version} has an AUROC of {shown(metrics.get('cv_auroc'), interval)}, "
+        f"the {task.main_title()} of version {version.version} is {score}, "
         f"which is not shown to beat chance. Name it as {uri} to use it anyway, or run "
         f"`models promote --force {uri}`"
     )
 
 
-def _tags(model: TrainedModel, findings: Findings) -> dict[str, str]:
+def _tags(model: TrainedModel, summary: SearchSummary) -> dict[str, str]:
     tags = model.spec.lineage.model_dump(exclude={"patients", "slides"})
-    tags |= {"recipe": model.recipe.fingerprint(), "winner": findings.winner.label}
-    for prefix, metrics in {"cv": findings.cv, "test": findings.test}.items():
+    tags |= {
+        "task": model.task.name,
+        "recipe": model.recipe.fingerprint(),
+        "winner": summary.winner.label,
+    }
+    for prefix, metrics in {"cv": summary.cv, "test": summary.test}.items():
         if metrics:
             tags[f"{prefix}_patients"] = str(metrics.patients)
-            tags |= {f"{prefix}_{name}": metrics.shown(name) for name in METRICS}
+            tags |= {f"{prefix}_{name}": metrics.shown(name) for name in model.task.metrics}
     return tags
+
+
+@dataclass(frozen=True)
+class RecordedPredictions:
+    """The files of predictions that a version's run holds."""
+
+    held_out: Table | None
+    out_of_fold: Table | None = None
+    folds: Mapping[str, str] = field(default_factory=dict)
+    task: Task | None = None
+
+
+def recorded_predictions(uri: str, workspace: Workspace) -> RecordedPredictions:
+    model = load_model(uri, workspace)
+    with mlflow_client(workspace) as client, tempfile.TemporaryDirectory() as scratch:
+        run_id = str(model.run_id)
+        files = {
+            Path(file.path).stem: read_table(client.download_artifacts(run_id, file.path, scratch))
+            for file in client.list_artifacts(run_id)
+            if file.path in ("test.csv", "test_sub_bags.csv", "out_of_fold.csv", "folds.csv")
+        }
+    folds = files["folds"]
+    return RecordedPredictions(
+        held_out=files.get("test_sub_bags", files.get("test")),
+        out_of_fold=files["out_of_fold"],
+        folds=dict(zip(folds.cells("patient_id"), folds.cells("fold"), strict=True)),
+        task=model.task,
+    )
 
 
 def load_model(location: str, workspace: Workspace) -> TrainedModel:
@@ -228,7 +199,7 @@ def download(client: "MlflowClient", version: "ModelVersion", parent: Path) -> P
 def find_model(client: "MlflowClient", name: str) -> "RegisteredModel":
     from mlflow import MlflowException
 
-    check_name(name)
+    check_model_name(name)
     try:
         return client.get_registered_model(name)
     except MlflowException as error:

@@ -1,16 +1,16 @@
 """The verbs `models promote` and `models rollback`."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from eigenslide.core.errors import InputError, some_of
-from eigenslide.core.settings import Frozen, Workspace, values_of, verb
-from eigenslide.training.data.dataset import Notes, Sample
-from eigenslide.training.evaluate import score_cohort
-from eigenslide.training.evaluation.score_files import ScoreSheet, evidence_of, require_comparable
-from eigenslide.training.evaluation.scores import INTERVAL_PERCENTILES, exact_interval, resamples
-from eigenslide.training.model.held_out import HeldOut
+from eigenslide.core.settings import Frozen, Workspace, verb
+from eigenslide.training.data.dataset import Notes
+from eigenslide.training.evaluation.predictions import read_predictions, require_comparable
+from eigenslide.training.evaluation.scores import Bootstrap, exact_interval
+from eigenslide.training.model.held_out import HeldOut, score_cohort
 from eigenslide.training.model.trained import TrainedModel
 from eigenslide.training.registry.models import (
     CHALLENGER,
@@ -21,11 +21,13 @@ from eigenslide.training.registry.models import (
     find_version,
     is_registered,
     load_model,
+    recorded_predictions,
     why_unfit,
 )
 from eigenslide.training.registry.settings import PromoteSettings, RollbackSettings
-from eigenslide.training.settings import EvaluateSettings
-from eigenslide.training.tasks.metrics import Calls, Patients, measure
+from eigenslide.training.tasks.base import Task
+from eigenslide.training.tasks.metrics import INTERVAL_PERCENTILES
+from eigenslide.training.tasks.predictions import Predictions
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -33,11 +35,13 @@ if TYPE_CHECKING:
 _OTHER_WAYS = "pass --labels with patients that neither saw, or --force"
 
 _FORMER_CHAMPIONS = "former_champions"
-_MOST_REMEMBERED = 100
+_MAX_REMEMBERED = 100
 _ROUNDING = 1e-9
 
 
-class Contest(Frozen):
+class PromotionCheck(Frozen):
+    """One metric of two versions, on the same patients, none of whom either learned from."""
+
     metric: str
     patients: int
     champion: float
@@ -45,21 +49,27 @@ class Contest(Frozen):
     difference: float
     interval: tuple[float, float]
     """Of the difference: 95%, from bootstrap samples of patients that both versions share."""
+    is_worse: bool
 
     @property
     def shown_difference(self) -> str:
         return f"{self.difference:+.3f} ({self.interval[0]:+.3f} to {self.interval[1]:+.3f})"
 
 
-def contest(champion: str, challenger: str, settings: PromoteSettings) -> Contest:
+def check_promotion(champion: str, challenger: str, settings: PromoteSettings) -> PromotionCheck:
     """The versions are given as URIs."""
     workspace = Workspace.of(settings)
     held, new = (load_model(uri, workspace) for uri in (champion, challenger))
-    if held.classes != new.classes:
+    task, name = held.task, settings.metric or held.task.main_metric()
+    if (task.name, task.score_names) != (new.task.name, new.task.score_names):
+        predicted = (some_of(each.score_names or [each.name]) for each in (task, new.task))
         raise InputError(
-            f"the champion's classes are {some_of(held.classes)}, and the challenger's "
-            f"{some_of(new.classes)}; register it under another name, or pass --force"
+            "the champion's classes or task are {}, and the challenger's {}; register it under "
+            "another name, or pass --force".format(*predicted)
         )
+    fair = [name for name, metric in task.metrics.items() if not metric.one_sided]
+    if name not in fair:
+        raise InputError(f"metric can't be {name!r}; choose from {', '.join(fair)}")
     if held.spec.target.casefold() != new.spec.target.casefold() and not (
         settings.labels and settings.target
     ):
@@ -68,88 +78,78 @@ def contest(champion: str, challenger: str, settings: PromoteSettings) -> Contes
             "if these are one thing, pass --labels with its --target"
         )
     if settings.labels:
-        sample, first = _evaluated(champion, held, settings.champion_features, settings)
-        other, second = _evaluated(challenger, new, settings.features, settings)
-        if unshared := sorted({*sample.cohort.patient_ids} ^ {*other.cohort.patient_ids}):
-            raise InputError(
-                f"only one of the two feature sets has tiles of {some_of(unshared)}; embed them, "
-                "or leave them out of the table"
-            )
-        if first.scores.bag_sizes_matched != second.scores.bag_sizes_matched:
-            raise InputError(
-                "bag size predicts the label in one feature set; pass --bag-size match"
-            )
-        labels, calls = sample.cohort.labels, [first.calls, second.calls]
+        both = _on_new_patients(held, new, settings)
+    elif settings.features or settings.champion_features:
+        raise InputError("--features needs --labels, the table of the patients to compare on")
     else:
-        if settings.features or settings.champion_features:
-            raise InputError("--features needs --labels, the table of the patients to compare on")
-        sheets = _shared_test_patients(champion, challenger, workspace)
-        labels = np.vectorize(held.classes.index)(sheets[0].labels)
-        calls = [_calls(sheet, held.classes) for sheet in sheets]
-    together = np.zeros_like(labels)
-    samples = resamples(len(labels), settings.bootstraps, settings.seed)
-    weights = np.vstack([np.ones(len(labels)), samples])
-    old, latest = (
-        measure(each, Patients(labels, together, together), weights)[settings.metric]
-        for each in calls
-    )
+        both = _on_shared_test_patients(champion, challenger, task, workspace)
+    bootstrap, patients = Bootstrap(settings.bootstraps, settings.seed), both[0].patients
+    old, latest = (bootstrap.measure(task, each)[name] for each in both)
     if np.isnan(old[0] + latest[0]):
-        raise InputError(f"these patients leave {settings.metric} undefined; {_OTHER_WAYS}")
+        raise InputError(f"these patients leave {name} undefined; {_OTHER_WAYS}")
     low, high = np.nanpercentile(latest - old, INTERVAL_PERCENTILES)
     if np.isclose(low, high):
         # Versions that agree on these few patients may still differ on this share of others.
-        reach = exact_interval(0, np.unique(labels, return_counts=True)[1].min())[1]
+        reach = exact_interval(0, task.sample_size(task.main_metric(), patients))[1]
         low, high = low - reach, high + reach
-    return Contest(
-        metric=settings.metric,
-        patients=len(labels),
+    gain = (latest[0] - old[0]) * (1 if task.metrics[name].higher_is_better else -1)
+    return PromotionCheck(
+        metric=name,
+        patients=len(patients),
         champion=old[0],
         challenger=latest[0],
         difference=latest[0] - old[0],
         interval=(low, high),
+        is_worse=gain < -_ROUNDING,
     )
 
 
-def _evaluated(
-    uri: str, model: TrainedModel, features: str, settings: PromoteSettings
-) -> tuple[Sample, HeldOut]:
-    own = {
-        "model": uri,
-        "features": features or settings.features or model.spec.lineage.features,
-        "target": settings.target or model.spec.target,
-    }
-    return score_cohort(
-        model, EvaluateSettings(**values_of(settings, EvaluateSettings, **own)), Notes()
-    )
+def _on_new_patients(
+    champion: TrainedModel, challenger: TrainedModel, settings: PromoteSettings
+) -> list[Predictions]:
+    def scored(model: TrainedModel, features: str) -> HeldOut:
+        features, target = (
+            features or model.spec.lineage.features,
+            settings.target or model.spec.target,
+        )
+        return score_cohort(model, replace(settings, features=features, target=target), Notes())
+
+    first = scored(champion, settings.champion_features or settings.features)
+    second = scored(challenger, settings.features)
+    if unshared := sorted({*first.dataset.patient_ids} ^ {*second.dataset.patient_ids}):
+        raise InputError(
+            f"only one of the two feature sets has tiles of {some_of(unshared)}; embed them, "
+            "or leave them out of the table"
+        )
+    if first.scores.bag_sizes_matched != second.scores.bag_sizes_matched:
+        raise InputError("bag size predicts the label in one feature set; pass --bag-size match")
+    return [first.judged, second.judged]
 
 
-def _shared_test_patients(champion: str, challenger: str, workspace: Workspace) -> list[ScoreSheet]:
-    held, new = (evidence_of(uri, workspace).held_out for uri in (champion, challenger))
-    if held is None or new is None:
-        lacking = champion if held is None else challenger
-        raise InputError(f"{lacking} was tuned without a test split; {_OTHER_WAYS}")
-    shared = set(held.patient_ids).intersection(new.patient_ids)
-    if 2 * len(shared) < len(held.patient_ids):
+def _on_shared_test_patients(
+    champion: str, challenger: str, task: Task, workspace: Workspace
+) -> list[Predictions]:
+    both = []
+    for uri in (champion, challenger):
+        if (file := recorded_predictions(uri, workspace).held_out) is None:
+            raise InputError(f"{uri} was tuned without a test split; {_OTHER_WAYS}")
+        both.append(read_predictions(file, task))
+    shared = np.intersect1d(both[0].patients.ids, both[1].patients.ids)
+    if 2 * len(shared) < len(both[0]):
         raise InputError(
             f"the challenger was tested on only {len(shared):,} of the champion's "
-            f"{len(held.patient_ids):,} test patients; {_OTHER_WAYS}"
+            f"{len(both[0]):,} test patients; {_OTHER_WAYS}"
         )
-    sheets = [held.of(shared), new.of(shared)]
-    require_comparable(*sheets)
-    return sheets
-
-
-def _calls(sheet: ScoreSheet, classes: tuple[str, ...]) -> Calls:
-    two = dict(zip(classes, (1 - sheet.probabilities, sheet.probabilities), strict=False))
-    probabilities = np.stack([(sheet.by_class or two)[name] for name in classes], axis=-1)
-    return Calls(probabilities, np.vectorize(classes.index)(sheet.predictions))
+    both = [each.take(np.isin(each.patients.ids, shared)) for each in both]
+    require_comparable(*both)
+    return both
 
 
 class Promotion(Frozen):
     model: str
     champion: int
     previous: int | None
-    contest: Contest | None = None
+    contest: PromotionCheck | None = None
     """None if nothing was compared."""
 
 
@@ -170,7 +170,7 @@ def models_promote(settings: PromoteSettings) -> Promotion:
             # Even by force, a version that doesn't load must not become what servers follow.
             load_model(f"models:/{name}/{new}", workspace)
         else:
-            result = contest(f"models:/{name}/{held}", f"models:/{name}/{new}", settings)
+            result = check_promotion(f"models:/{name}/{held}", f"models:/{name}/{new}", settings)
             _require_no_worse(result, held, new)
         if not settings.force and (why := why_unfit(client, found)):
             raise InputError(f"nothing changed, as {why}")
@@ -211,8 +211,8 @@ def models_rollback(settings: RollbackSettings) -> Promotion:
     return Promotion(model=name, champion=former[-1], previous=held)
 
 
-def _require_no_worse(result: Contest, held: int, new: int) -> None:
-    if result.challenger < result.champion - _ROUNDING:
+def _require_no_worse(result: PromotionCheck, held: int, new: int) -> None:
+    if result.is_worse:
         raise InputError(
             f"version {new} is worse than the champion, version {held}: {result.metric} "
             f"{result.challenger:.4f} against {result.champion:.4f} on {result.patients:,} "
@@ -232,5 +232,5 @@ def _former(client: "MlflowClient", name: str) -> list[int]:
 
 
 def _remember(client: "MlflowClient", name: str, versions: list[int]) -> None:
-    listed = " ".join(map(str, versions[-_MOST_REMEMBERED:]))
+    listed = " ".join(map(str, versions[-_MAX_REMEMBERED:]))
     client.set_registered_model_tag(name, _FORMER_CHAMPIONS, listed or "none")

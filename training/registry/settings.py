@@ -1,7 +1,6 @@
 """What the `models` verbs take."""
 
 from dataclasses import KW_ONLY
-from typing import Literal
 
 from eigenslide.core.settings import Location, WorkspaceSettings, settings
 from eigenslide.training.settings import ScoringSettings
@@ -22,8 +21,8 @@ class PromoteSettings(ScoringSettings):
     model: str
     """The model's name, or models:/NAME/VERSION to promote another version than the challenger."""
     _: KW_ONLY
-    metric: Literal["auroc", "auprc", "f1", "kappa", "accuracy", "balanced_accuracy"] = "auroc"
-    """What the challenger must be no worse in."""
+    metric: str | None = None
+    """What the challenger must be no worse in. By default the task's main metric, such as auroc."""
     force: bool = False
     """Promote without comparing."""
     labels: Location = ""

@@ -1,19 +1,20 @@
 """A finished search in MLflow: a parent run, a child for each configuration, and the model."""
 
+import json
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from typing import TYPE_CHECKING, NamedTuple
 
 from eigenslide.core.settings import Workspace
 from eigenslide.core.tables import write_csv
+from eigenslide.training.data.cohort import NO_FOLD
+from eigenslide.training.evaluation.predictions import write_predictions
 from eigenslide.training.evaluation.scores import Metrics, Scores
-from eigenslide.training.model.trained import TrainedModel
 from eigenslide.training.registry.client import EXPERIMENT, artifact_root, mlflow_client
 from eigenslide.training.registry.models import register
-from eigenslide.training.settings import TuneSettings
-from eigenslide.training.tuning.results import Findings, Sheet
+from eigenslide.training.tasks.registry import task_class
+from eigenslide.training.tuning.results import SearchResult
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -44,47 +45,68 @@ def open_experiment(workspace: Workspace) -> str:
         return str(existing.experiment_id)
 
 
-def record(
-    settings: TuneSettings,
-    experiment: str,
-    findings: Findings,
-    sheets: Mapping[str, Sheet],
-    model: TrainedModel,
+def record_search(
+    workspace: Workspace, experiment: str, result: SearchResult, settings: Mapping[str, object]
 ) -> Registered:
     """Log a search and register its winner."""
-    winner = findings.winner
-    with mlflow_client(Workspace.of(settings)) as client:
-        parent = client.create_run(experiment, run_name=settings.model).info.run_id
+    summary, model = result.summary, result.model
+    winner, metric = summary.winner, model.task.main_metric()
+    with mlflow_client(workspace) as client:
+        parent = client.create_run(experiment, run_name=model.name).info.run_id
         status = "FAILED"
         try:
             parameters = {
-                **{k: v for k, v in asdict(settings).items() if v not in (None, (), {})},
+                **{k: v for k, v in settings.items() if v not in (None, (), {})},
                 "store_tag": model.spec.lineage.store_tag,
                 "winner": winner.label,
                 "winner_prior": winner.prior,
             }
-            metrics = {"selection_auroc": winner.selection_auroc, "threshold": winner.threshold}
-            metrics |= _flat(findings.cv, "cv") | _flat(findings.test, "test")
+            metrics = {f"selection_{metric}": winner.selection_score, "threshold": winner.threshold}
+            metrics |= _flat(summary.cv, "cv") | _flat(summary.test, "test")
             _log(client, parent, parameters, {name: [value] for name, value in metrics.items()})
-            for trial in findings.leaderboard:
-                tags = {"mlflow.parentRunId": parent, "state": trial.state}
-                child = client.create_run(experiment, tags=tags, run_name=trial.label).info.run_id
+            for row in summary.leaderboard:
+                tags = {"mlflow.parentRunId": parent, "state": row.state}
+                child = client.create_run(experiment, tags=tags, run_name=row.label).info.run_id
                 series = {
-                    "selection_auroc": [trial.selection_auroc],
-                    "fold_auroc": trial.fold_aurocs,
+                    f"selection_{metric}": [row.selection_score],
+                    f"fold_{metric}": row.fold_scores,
                 }
-                _log(client, child, {"aggregator": trial.aggregator, **trial.settings}, series)
-                client.set_terminated(child, _RUN_STATUS[trial.state])
-            client.log_text(parent, findings.model_dump_json(indent=1), "findings.json")
+                _log(client, child, {"aggregator": row.aggregator, **row.settings}, series)
+                client.set_terminated(child, _RUN_STATUS[row.state])
+            client.log_text(parent, summary.model_dump_json(indent=1), "findings.json")
             with tempfile.TemporaryDirectory() as scratch:
-                for name, sheet in sheets.items():
-                    write_csv(f"{scratch}/{name}.csv", *sheet)
+                _write_tables(result, scratch)
                 client.log_artifacts(parent, scratch)
-            registered = Registered(parent, *register(client, model, findings, parent))
+            registered = Registered(parent, *register(client, model, summary, parent))
             status = "FINISHED"
         finally:
             client.set_terminated(parent, status)
     return registered
+
+
+def _write_tables(result: SearchResult, folder: str) -> None:
+    """What lets someone else check the reported numbers."""
+    task, train, test = result.spec.task, result.spec.train, result.test
+    write_predictions(f"{folder}/out_of_fold.csv", task, result.out_of_fold)
+    if test:
+        write_predictions(f"{folder}/test.csv", task, test.whole_bags)
+        if test.scores.bag_sizes_matched:
+            write_predictions(f"{folder}/test_sub_bags.csv", task, test.judged)
+    columns = {
+        "patient_id": list(train.patient_ids),
+        **task.labels(train.targets),
+        "fold": [None if fold == NO_FOLD else fold for fold in result.spec.folds.tolist()],
+        "tiles": train.sizes.tolist(),
+    }
+    write_csv(f"{folder}/folds.csv", list(columns), zip(*columns.values(), strict=True))
+    write_csv(
+        f"{folder}/leaderboard.csv",
+        ["aggregator", "settings", "state", "folds", f"selection_{task.main_metric()}"],
+        (
+            (r.aggregator, json.dumps(r.settings), r.state, len(r.fold_scores), r.selection_score)
+            for r in result.summary.leaderboard
+        ),
+    )
 
 
 def attach_report(workspace: Workspace, run_id: str, page: bytes) -> None:
@@ -100,7 +122,8 @@ def _flat(metrics: Metrics | None, prefix: str) -> dict[str, float | None]:
         flat |= {f"{prefix}_{name}_low": low, f"{prefix}_{name}_high": high}
     if isinstance(metrics, Scores):
         flat |= _flat(metrics.without_prior, f"{prefix}_without_prior")
-        flat |= {f"{prefix}_{name}_alone_auroc": value for name, value in metrics.shortcuts}
+        main = task_class(metrics.task).main_metric()
+        flat |= {f"{prefix}_{name}_alone_{main}": value for name, value in metrics.shortcuts}
     return flat
 
 

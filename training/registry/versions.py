@@ -10,13 +10,14 @@ from eigenslide.core.settings import Frozen, Workspace, verb
 from eigenslide.pipelines.encoders.fidelity import PIXELS
 from eigenslide.pipelines.encoders.weights import copy_weights
 from eigenslide.store.feature_store import FeatureStore
-from eigenslide.training.evaluation.scores import METRICS
 from eigenslide.training.model.predictor import encoder_of
 from eigenslide.training.model.trained import Lineage
 from eigenslide.training.registry.models import (
     ENCODER_FOLDER,
+    Estimate,
     all_versions,
     download,
+    estimates_in,
     existing_registry,
     find_model,
     find_version,
@@ -24,13 +25,9 @@ from eigenslide.training.registry.models import (
     write_origin,
 )
 from eigenslide.training.registry.settings import ExportSettings, ListSettings
+from eigenslide.training.tasks.registry import task_class
 
 _LINEAGE = ("recipe", *Lineage.model_fields)
-
-
-class Estimate(Frozen):
-    value: float
-    interval: tuple[float, float] | None
 
 
 class Version(Frozen):
@@ -38,6 +35,7 @@ class Version(Frozen):
     version: int
     aliases: list[str]
     created: datetime
+    task: str
     winner: str
     cv: dict[str, Estimate]
     test: dict[str, Estimate]
@@ -61,30 +59,22 @@ def models_list(settings: ListSettings) -> Versions:
         for each in sorted(ours, key=lambda each: (each.name, int(each.version))):
             metrics = client.get_run(str(each.run_id)).data.metrics
             own = [a for a, held in aliases[each.name].items() if int(held) == int(each.version)]
+            task = task_class(each.tags.get("task"))
             versions.append(
                 Version(
                     model=each.name,
                     version=int(each.version),
                     aliases=sorted(own),
                     created=datetime.fromtimestamp(each.creation_timestamp // 1000, UTC),
+                    task=task.name,
                     winner=each.tags["winner"],
-                    cv=_estimates(metrics, "cv"),
-                    test=_estimates(metrics, "test"),
+                    cv=estimates_in(metrics, "cv", task),
+                    test=estimates_in(metrics, "test", task),
                     lineage={key: each.tags[key] for key in _LINEAGE if key in each.tags},
                     run_id=str(each.run_id),
                 )
             )
     return Versions(versions=versions)
-
-
-def _estimates(metrics: dict[str, float], prefix: str) -> dict[str, Estimate]:
-    estimates = {}
-    for name in METRICS:
-        if (key := f"{prefix}_{name}") in metrics:
-            low, high = metrics.get(f"{key}_low"), metrics.get(f"{key}_high")
-            interval = None if low is None or high is None else (low, high)
-            estimates[name] = Estimate(value=metrics[key], interval=interval)
-    return estimates
 
 
 class Exported(Frozen):

@@ -19,17 +19,17 @@ from eigenslide.store.feature_store import FeatureStore
 from eigenslide.store.layout import SlideRecord
 from eigenslide.store.sidecars import mask_uri
 from eigenslide.store.upkeep.settings import ReportSettings
-from eigenslide.training.registry.models import input_of
+from eigenslide.training.registry.model_card import input_of
 from eigenslide.training.reports.page import Grid, Picture, chart, jpeg_uri, render
 
-MOST_DEVIATIONS = 3.5
+MAX_DEVIATIONS = 3.5
 """From the median, in robust standard deviations (Iglewicz and Hoaglin 1993)."""
 
-_FEWEST_SLIDES = 8
+_MIN_SLIDES = 8
 _MAD_PER_DEVIATION = 0.6745
-_MOST_INK_SHARE, _MOST_ENLARGEMENT = 0.1, 1.2
+_MAX_INK_SHARE, _MAX_ENLARGEMENT = 0.1, 1.2
 
-MOST_LISTED = 10_000
+MAX_LISTED = 10_000
 MASK_BYTES = 10_000_000
 
 _LARGEST_MASK_PX, _SMALLEST_MASK_PX = 320, 96
@@ -63,11 +63,11 @@ def _far_out(
 ) -> list[tuple[SlideRecord, float]]:
     """Judged by ratio. In a uniform cohort, `least_factor` keeps small differences out."""
     known = [(record, value) for record in slides if (value := value_of(record))]
-    if len(known) < _FEWEST_SLIDES:
+    if len(known) < _MIN_SLIDES:
         return []
     logs = np.log([value for _, value in known])
     distances = np.abs(logs - np.median(logs))
-    limit = max(MOST_DEVIATIONS * np.median(distances) / _MAD_PER_DEVIATION, np.log(least_factor))
+    limit = max(MAX_DEVIATIONS * np.median(distances) / _MAD_PER_DEVIATION, np.log(least_factor))
     median = float(np.exp(np.median(logs)))
     return [(known[row][0], median) for row in np.flatnonzero(distances > limit)]
 
@@ -76,9 +76,9 @@ def _faults(record: SlideRecord) -> Iterator[str]:
     quality = record.quality
     if record.tiles_lost:
         yield f"{record.tiles_lost:,} damaged tiles"
-    if (ink := quality.get("ink_mm2", 0)) > _MOST_INK_SHARE * quality.get("tissue_mm2", 0):
+    if (ink := quality.get("ink_mm2", 0)) > _MAX_INK_SHARE * quality.get("tissue_mm2", 0):
         yield f"{ink:.2g} mm² of ink"
-    if (enlargement := quality.get("enlargement", 1)) > _MOST_ENLARGEMENT:
+    if (enlargement := quality.get("enlargement", 1)) > _MAX_ENLARGEMENT:
         yield f"tiles enlarged {enlargement:.1f} times"
     if quality.get("stain_normalised") == 0:
         yield "its stain couldn't be estimated"
@@ -101,7 +101,7 @@ def store_report(settings: ReportSettings) -> QualityReport:
     done = [record for record in slides if record.state == "done"]
     odd, counts = outliers(done), Counter[str](record.state for record in slides)
     # What needs a look comes first, so that it has its picture however large the cohort is.
-    listed = sorted(slides, key=lambda r: (r.state == "done", r.slide_id not in odd))[:MOST_LISTED]
+    listed = sorted(slides, key=lambda r: (r.state == "done", r.slide_id not in odd))[:MAX_LISTED]
     page = render(
         "cohort.html",
         name=features.name,

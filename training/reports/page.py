@@ -16,7 +16,7 @@ from matplotlib.rcsetup import cycler
 
 from eigenslide.core.arrays import Array
 from eigenslide.pipelines.slides.reader import Pixels
-from eigenslide.training.evaluation.scores import TITLES, shown
+from eigenslide.training.evaluation.scores import shown
 
 # Okabe and Ito's, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -58,7 +58,7 @@ def render(template: str, **values: object) -> bytes:
         lstrip_blocks=True,
     )
     environment.filters |= {"shown": shown, "thousands": "{:,}".format}
-    environment.globals |= {"TITLES": TITLES, "release": version("eigenslide")}
+    environment.globals |= {"release": version("eigenslide")}
     return environment.get_template(template).render(values).encode()
 
 

@@ -1,188 +1,168 @@
 """The report of one search."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 
-from eigenslide.core.arrays import Array
-from eigenslide.training.aggregators.registry import Configuration
-from eigenslide.training.data.cohort import NO_FOLD
-from eigenslide.training.evaluation.scores import Scores, defined, shown
-from eigenslide.training.model.trained import TrainedModel
-from eigenslide.training.registry.models import input_of
-from eigenslide.training.reports.figures import curves, examples, maps
+from eigenslide.training.evaluation.predictions import compare_folds
+from eigenslide.training.evaluation.scores import Scores, shown
+from eigenslide.training.registry.model_card import input_of
+from eigenslide.training.reports.figures import examples, maps, picture_of
 from eigenslide.training.reports.page import COLOURS, Grid, Picture, chart, lines, render
-from eigenslide.training.tasks.decision import DecisionRule
-from eigenslide.training.tasks.metrics import Patients, delong, mcnemar, measure, paired_t_test
-from eigenslide.training.tuning.fits import Ledger
-from eigenslide.training.tuning.results import Findings, Sheet, Trial
-from eigenslide.training.tuning.spec import Problem
+from eigenslide.training.tasks.base import DecisionRule, Task
+from eigenslide.training.tasks.metrics import Difference, defined
+from eigenslide.training.tasks.predictions import Predictions
+from eigenslide.training.tuning.results import LeaderboardRow, SearchResult
 
-_MEASURES = {"F1": "f1", "kappa": "kappa"}
 _AXES = {"eigenvectors": "eigenvector count", "smoothing": "label smoothing"}
 
-_BY_HOSPITAL = {"auroc": "AUROC", "sensitivity": "Sensitivity", "specificity": "Specificity"}
 
-
-@dataclass(frozen=True)
-class Rival:
-    trial: Trial
-    own: Array
-    """Out-of-fold probabilities, (patients, draws, classes)."""
-    right: Array
-    """Whether each patient's first draw was called rightly."""
-    measures: dict[str, float]
-
-
-class Rivals:
-    def __init__(self, problem: Problem, ledger: Ledger, findings: Findings) -> None:
-        job = problem.job
-        self._rule, self._findings = problem.rule, findings
-        self._patients: Patients = problem.seen.patients(job.folds).take(job.folds != NO_FOLD)
-        self._rivals = []
-        for trial in findings.leaderboard:
-            if trial.state == "complete":
-                index = job.configurations.index(_configuration(trial))
-                self._rivals.append(self._judged(trial, ledger.out_of_fold(index), self._rule))
-        won = _configuration(findings.winner)
-        self._winner = next(r for r in self._rivals if _configuration(r.trial) == won)
-
-    def leaderboard(self) -> Grid:
-        headers = (
-            "Configuration",
-            "AUROC",
-            "F1",
-            "Kappa",
-            "p, DeLong",
-            "p, paired t",
-            "p, McNemar",
-        )
-        rows: list[Sequence[object]] = [self._row(rival) for rival in self._rivals]
-        rows += [
-            (trial.label, f"{trial.state} {trial.reason}", *[""] * (len(headers) - 2))
-            for trial in self._findings.leaderboard
-            if trial.state != "complete"
-        ]
-        return Grid(headers, rows)
-
-    def sweeps(self) -> Iterator[Picture]:
-        """F1 and kappa against each number that the search varied."""
-        by_setting: dict[str, dict[str, list[tuple[float, Rival]]]] = defaultdict(dict)
-        for rival in self._rivals:
-            for name in rival.trial.searched:
-                if isinstance(value := rival.trial.settings[name], int | float):
-                    by_setting[name].setdefault(rival.trial.aggregator, []).append((value, rival))
-        for name in sorted(by_setting, key=lambda name: (name not in _AXES, name)):
-            axis = _AXES.get(name, name)
-            caption = f"F1 and kappa against {axis}, averaged over the other settings."
-            yield chart(partial(_draw_sweep, by_setting[name]), caption, x=axis)
-        winner = self._winner
-        betas = [
-            (prior.otherwise[1], self._judged(winner.trial, winner.own, rule))
-            for prior in self._rule.priors
-            if prior and prior.sides and prior.kind == "factors"
-            for rule in [replace(self._rule, priors=(prior,))]
-        ]
-        if len(betas) > 1:
-            draw = partial(_draw_sweep, {winner.trial.aggregator: betas})
-            yield chart(draw, "The winner's F1 and kappa against the side prior's β.", x="β")
-
-    def _judged(self, trial: Trial, own: Array, rule: DecisionRule) -> Rival:
-        patients, once = self._patients, np.ones(len(self._patients))
-        calls, _ = rule.fit(own, patients, once).apply(own, patients)
-        measured = measure(calls, patients, once[None])
-        measures = {title: float(measured[name][0]) for title, name in _MEASURES.items()}
-        return Rival(trial, own, calls.predictions[:, 0] == patients.labels, measures)
-
-    def _row(self, rival: Rival) -> Sequence[object]:
-        winner, trial = self._winner, rival.trial
-        scores = [trial.selection_auroc, *map(defined, rival.measures.values())]
-        cells = [trial.label, *(shown(score, digits=3) for score in scores)]
-        if rival is winner:
-            return [*cells, "winner", "", ""]
-        positive, binary = self._patients.labels == 1, rival.own.shape[-1] == 2
-        folds = (np.array(each.trial.fold_aurocs, float).tolist() for each in (rival, winner))
-        both = rival.own[..., 1], winner.own[..., 1]
-        p_values = (
-            delong(positive, both, (self._patients.folds,) * 2) if binary else None,
-            paired_t_test(*folds),
-            mcnemar(rival.right, winner.right),
-        )
-        return [*cells, *("–" if p is None else f"{p:.2g}" for p in p_values)]
-
-
-def _configuration(trial: Trial) -> Configuration:
-    return Configuration(aggregator=trial.aggregator, settings=trial.settings)
-
-
-def _draw_sweep(points: dict[str, list[tuple[float, Rival]]], axes: Axes) -> None:
-    ticks = sorted({value for pairs in points.values() for value, _ in pairs})
-    for number, (aggregator, pairs) in enumerate(points.items()):
-        values = sorted({value for value, _ in pairs})
-        places = np.searchsorted(ticks, values)
-        for measured, dashes in zip(_MEASURES, ("-", "--"), strict=True):
-            means = [np.mean([r.measures[measured] for v, r in pairs if v == at]) for at in values]
-            series = {f"{aggregator}, {measured}": (places, np.array(means))}
-            colour = COLOURS[number % len(COLOURS)]
-            lines(series, axes, color=colour, linestyle=dashes, marker="o", markersize=4)
-    axes.set_xticks(range(len(ticks)), [f"{tick:g}" for tick in ticks])
-    axes.set_ylim(min(0, axes.get_ylim()[0]), 1.02)
-
-
-def search_report(
-    problem: Problem,
-    ledger: Ledger,
-    model: TrainedModel,
-    findings: Findings,
-    sheets: Mapping[str, Sheet],
-) -> bytes:
-    features, rivals = problem.job.features, Rivals(problem, ledger, findings)
-    groups: dict[str, Scores] = {"Expected on new patients": findings.cv}
-    scored = {"Out of fold": sheets["out_of_fold"]}
-    sample, calls = problem.seen, sheets["out_of_fold"]
-    if findings.test:
-        groups["Test split"] = findings.test
-        scored["Test split"] = sheets.get("test_sub_bags", sheets["test"])
-        sample, calls = problem.test, sheets["test"]
-    fold_of = dict(zip(problem.seen.cohort.patient_ids, problem.job.folds.tolist(), strict=True))
+def search_report(result: SearchResult) -> bytes:
+    spec, summary, model, test = result.spec, result.summary, result.model, result.test
+    groups, scored = {"Expected on new patients": summary.cv}, {"Out of fold": result.out_of_fold}
+    pictured = spec.train, result.out_of_fold
+    if test:
+        groups["Test split"], scored["Test split"] = test.scores, test.judged
+        pictured = test.dataset, test.whole_bags
     excluded = defaultdict(list)
-    for patient_id, reason in sorted(findings.excluded.items()):
+    for patient_id, reason in sorted(summary.excluded.items()):
         excluded[reason].append(patient_id)
+    leaderboard = Leaderboard(result)
     return render(
         "search.html",
         model=model,
+        task=spec.task,
         input=input_of(model.recipe),
-        findings=findings,
+        summary=summary,
         groups=groups,
-        bars=_against_shortcuts(findings.cv),
-        leaderboard=rivals.leaderboard(),
-        sweeps=list(rivals.sweeps()),
-        curves=curves(scored, model.classes, fold_of),
+        bars=_against_shortcuts(summary.cv),
+        leaderboard=leaderboard.table(),
+        sweeps=list(leaderboard.sweeps()),
+        curves=list(map(picture_of, spec.task.charts(scored))),
         hospitals={
-            title: _hospitals(scores)
+            title: _hospitals(spec.task, scores)
             for title, scores in zip(scored, groups.values(), strict=True)
             if scores.hospitals
         },
-        maps=maps(features, problem.seen, seed=problem.job.seed),
-        examples=examples(model, features, sample, calls),
+        maps=maps(spec.features, spec.train, seed=spec.seed),
+        examples=examples(model, spec.features, *pictured),
         excluded=excluded,
     )
 
 
 def _against_shortcuts(cv: Scores) -> list[tuple[str, float | None, bool]]:
-    """Each AUROC, and whether it comes from the tissue."""
-    image = [("Image alone", cv.without_prior.auroc, True)] if cv.without_prior else []
+    """Each score, and whether it comes from the tissue."""
+    image = [("Image alone", cv.without_prior.main, True)] if cv.without_prior else []
     alone = [(f"{name.replace('_', ' ').capitalize()} alone", v, False) for name, v in cv.shortcuts]
-    return [("This model", cv.auroc, True), *image, *alone]
+    return [("This model", cv.main, True), *image, *alone]
 
 
-def _hospitals(scores: Scores) -> Grid:
+def _hospitals(task: Task, scores: Scores) -> Grid:
+    names = task.main_metric(), *task.hospital_metrics
     largest_first = sorted(scores.hospitals.items(), key=lambda item: -item[1].patients)
     return Grid(
-        ("Hospital", "Patients", *_BY_HOSPITAL.values()),
-        [(name, each.patients, *map(each.shown, _BY_HOSPITAL)) for name, each in largest_first],
+        ("Hospital", "Patients", *(task.metrics[name].title for name in names)),
+        [(name, each.patients, *map(each.shown, names)) for name, each in largest_first],
     )
+
+
+class Candidate(NamedTuple):
+    row: LeaderboardRow
+    predictions: Predictions
+    measured: dict[str, float]
+    """The task's leaderboard metrics, or else its main one, by title."""
+
+
+class Leaderboard:
+    """The configurations that a search finished, beside its winner."""
+
+    def __init__(self, result: SearchResult) -> None:
+        self._result, self._task = result, result.spec.task
+        rows = result.summary.leaderboard
+        self._candidates = [
+            self._judged(r, result.spec.rule) for r in rows if r.state == "complete"
+        ]
+        won = result.summary.winner.configuration
+        self._winner = next(c for c in self._candidates if c.row.configuration == won)
+
+    def table(self) -> Grid:
+        task, winner = self._task, self._winner
+        tests = [test.test for test in self._tests(winner)]
+        titles = [task.metrics[name].title for name in task.leaderboard_metrics]
+        rows: list[Sequence[object]] = []
+        for each in self._candidates:
+            scores = [each.row.selection_score, *(defined(each.measured[t]) for t in titles)]
+            p_values = ["winner", *[""] * (len(tests) - 1)]
+            if each is not winner:
+                p_values = [
+                    "–" if t.p_value is None else f"{t.p_value:.2g}" for t in self._tests(each)
+                ]
+            rows.append([each.row.label, *(shown(s, digits=3) for s in scores), *p_values])
+        rows += [
+            (row.label, f"{row.state} {row.reason}", *[""] * (len(titles) + len(tests)))
+            for row in self._result.summary.leaderboard
+            if row.state != "complete"
+        ]
+        return Grid(
+            ("Configuration", task.main_title(), *titles, *(f"p, {t}" for t in tests)), rows
+        )
+
+    def sweeps(self) -> Iterator[Picture]:
+        """The metrics against each number that the search varied."""
+        by_setting: dict[str, dict[str, list[tuple[float, Candidate]]]] = defaultdict(dict)
+        for each in self._candidates:
+            for name in each.row.searched:
+                if isinstance(value := each.row.settings[name], int | float):
+                    by_setting[name].setdefault(each.row.aggregator, []).append((value, each))
+        metrics, winner = " and ".join(self._winner.measured), self._winner.row
+        for name in sorted(by_setting, key=lambda name: (name not in _AXES, name)):
+            axis = _AXES.get(name, name)
+            caption = f"{metrics} against {axis}, averaged over the other settings."
+            yield chart(partial(_draw_sweep, by_setting[name]), caption, x=axis)
+        rule = self._result.spec.rule
+        betas = [
+            (prior.otherwise[1], self._judged(winner, replace(rule, priors=(prior,))))
+            for prior in rule.priors
+            if prior and prior.sides and prior.kind == "factors"
+        ]
+        if len(betas) > 1:
+            draw = partial(_draw_sweep, {winner.aggregator: betas})
+            yield chart(draw, f"The winner's {metrics} against the side prior's β.", x="β")
+
+    def _judged(self, row: LeaderboardRow, rule: DecisionRule) -> Candidate:
+        task, patients = self._task, self._result.spec.validated
+        scores = self._result.candidates[row.configuration]
+        predictions = task.fit_decision(rule, scores, patients, patients.once()[0]).apply(
+            scores, patients
+        )
+        measured = task.measure(predictions, patients.once())
+        names = task.leaderboard_metrics or (task.main_metric(),)
+        # The tests rank the aggregator's own scores, as the search did.
+        return Candidate(
+            row,
+            replace(predictions, scores=scores),
+            {task.metrics[name].title: float(measured[name][0]) for name in names},
+        )
+
+    def _tests(self, candidate: Candidate) -> list[Difference]:
+        task, both = self._task, (candidate.predictions, self._winner.predictions)
+        return [*task.compare(*both), compare_folds(task, *both, task.main_metric())]
+
+
+def _draw_sweep(points: dict[str, list[tuple[float, Candidate]]], axes: Axes) -> None:
+    ticks = sorted({value for pairs in points.values() for value, _ in pairs})
+    for number, (aggregator, pairs) in enumerate(points.items()):
+        values = sorted({value for value, _ in pairs})
+        places = np.searchsorted(ticks, values)
+        for metric, dashes in zip(pairs[0][1].measured, ("-", "--"), strict=False):
+            means = [np.mean([c.measured[metric] for v, c in pairs if v == at]) for at in values]
+            series = {f"{aggregator}, {metric}": (places, np.array(means))}
+            colour = COLOURS[number % len(COLOURS)]
+            lines(series, axes, color=colour, linestyle=dashes, marker="o", markersize=4)
+    axes.set_xticks(range(len(ticks)), [f"{tick:g}" for tick in ticks])
+    axes.set_ylim(min(0, axes.get_ylim()[0]), 1.02)

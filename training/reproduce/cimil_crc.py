@@ -5,30 +5,32 @@ from typing import Any
 
 import numpy as np
 
+from eigenslide.core.arrays import Array
 from eigenslide.core.errors import InputError
 from eigenslide.core.identifiers import short_hash
 from eigenslide.core.locations import absolute
-from eigenslide.core.settings import Workspace, WorkspaceSettings, values_of, verb
+from eigenslide.core.settings import WorkspaceSettings, validated, values_of, verb
 from eigenslide.core.tables import read_table
 from eigenslide.pipelines.runtime.cluster import connected
+from eigenslide.training.evaluation.predictions import compare_folds
 from eigenslide.training.finetuning.finetune import finetune
-from eigenslide.training.finetuning.job import PRESETS, Lesson, lesson_of
-from eigenslide.training.finetuning.settings import FinetuneSettings, LessonSettings
+from eigenslide.training.finetuning.job import PRESETS, FinetuneConfig, config_of
+from eigenslide.training.finetuning.settings import BackboneTrainingSettings, FinetuneSettings
 from eigenslide.training.reproduce.protocol import (
     PAPER_PATIENTS,
     SIDE_PRIOR,
     Cell,
-    FoldResult,
     Reproduction,
     ResultTable,
+    by_fold_model,
     cimil_from_scores,
-    judge_folds,
     score_tables,
 )
 from eigenslide.training.reproduce.settings import CimilCrcSettings
 from eigenslide.training.settings import TuneSettings
-from eigenslide.training.tasks.metrics import mcnemar, paired_t_test
-from eigenslide.training.tune import tune
+from eigenslide.training.tasks.base import Task
+from eigenslide.training.tasks.predictions import Predictions
+from eigenslide.training.tune import search_and_register
 from eigenslide.training.tuning.results import TuneReport
 
 PAPER = "CIMIL-CRC (Hezi et al., 2024)"
@@ -74,10 +76,10 @@ def reproduce_cimil_crc(settings: CimilCrcSettings) -> Reproduction:
         "folds": settings.folds,
         "seed": settings.seed,
     }
-    options = values_of(settings, LessonSettings) | cohort | PAPER_PATIENTS
+    options = values_of(settings, BackboneTrainingSettings) | cohort | PAPER_PATIENTS
     options |= {"preset": PRESET, "encoder": settings.encoder or ()}
-    lesson = lesson_of(FinetuneSettings(settings.data, **options))
-    name = f"{PRESET}-{short_hash(absolute(settings.data), lesson, cohort, table.rows)[:8]}"
+    config = config_of(FinetuneSettings(settings.data, **options))
+    name = f"{PRESET}-{short_hash(absolute(settings.data), config, cohort, table.rows)[:8]}"
     reports, results = {}, {}
     with connected():
         tuned = finetune(settings.data, features=(name,), **options)
@@ -85,13 +87,18 @@ def reproduce_cimil_crc(settings: CimilCrcSettings) -> Reproduction:
             given = own | cohort | PAPER_PATIENTS | values_of(settings, WorkspaceSettings)
             given["features"] = tuned.features[own["aggregator"] != "cimil"]
             given["model"] = f"{name}-{model.lower()}"
-            reports[model] = tune(**given, report=False)
-            results[model] = judge_folds(
-                TuneSettings(**given), reports[model].model_uri, Workspace.of(settings)
+            reports[model], result = search_and_register(
+                validated(TuneSettings, **given, report=False)
             )
-    notes = _notes(lesson, reports["CIMIL-CRC"])
+            results[model] = by_fold_model(result)
+    notes = _notes(config, reports["CIMIL-CRC"])
     notes += [f"Left out {each.slide_id}: {each.reason}" for each in tuned.failures]
-    tables = [_main_table(results, reports), _test_table(results), _registered_table(reports)]
+    task = result.spec.task
+    tables = [
+        _main_table(task, results, reports),
+        _test_table(task, results),
+        _registered_table(reports),
+    ]
     return Reproduction(paper=PAPER, tables=tables, notes=notes)
 
 
@@ -105,32 +112,32 @@ def _published_table() -> ResultTable:
 
 
 def _main_table(
-    results: dict[str, list[FoldResult]], reports: dict[str, TuneReport]
+    task: Task, results: dict[str, Predictions], reports: dict[str, TuneReport]
 ) -> ResultTable:
     rows: list[dict[str, Cell]] = []
-    for model, folds in results.items():
-        ours = {shown: _mean([f.metrics[key] for f in folds]) for shown, key in METRICS.items()}
+    for model, predictions in results.items():
+        measured = task.measure(predictions, predictions.patients.by_fold())
+        ours = {shown: _mean(measured[key]) for shown, key in METRICS.items()}
         rows.append({"model": model, "source": "ours", **ours})
         rows.append({"model": model, "source": "published", **_published(model)})
     judges = "the test split" if reports["Baseline"].test else "its held-out patients"
     return ResultTable(title=f"Each fold's model on {judges}, averaged over the folds", rows=rows)
 
 
-def _mean(values: list[float]) -> float | None:
+def _mean(values: Array) -> float | None:
     return None if np.isnan(values).all() else float(np.nanmean(values))
 
 
-def _test_table(results: dict[str, list[FoldResult]]) -> ResultTable:
+def _test_table(task: Task, results: dict[str, Predictions]) -> ResultTable:
     rows: list[dict[str, Cell]] = []
     for better, worse in COMPARED:
+        a, b = results[better], results[worse]
         row: dict[str, Cell] = {"model": better, "against": worse}
         for shown in ("AUROC", "AUPRC"):
-            a, b = ([f.metrics[METRICS[shown]] for f in results[m]] for m in (better, worse))
-            row[f"paired t-test, {shown}"] = paired_t_test(a, b)
-        pairs = zip(results[better], results[worse], strict=True)
-        row["McNemar, largest of the folds"] = max(
-            (p for a, b in pairs if (p := mcnemar(a.correct, b.correct)) is not None), default=None
-        )
+            row[f"paired t-test, {shown}"] = compare_folds(task, a, b, METRICS[shown]).p_value
+        folds = (task.compare(a.take(own), b.take(own)) for own in a.patients.by_fold() > 0)
+        p_values = (test.p_value for tests in folds for test in tests if test.test == "McNemar")
+        row["McNemar, largest of the folds"] = max(filter(None, p_values), default=None)
         rows.append(row)
     return ResultTable(title="p-values (published: t-tests < 0.01, McNemar < 0.03)", rows=rows)
 
@@ -145,9 +152,9 @@ def _registered_table(reports: dict[str, TuneReport]) -> ResultTable:
     return ResultTable(title="The registered models, each the mean of its folds'", rows=rows)
 
 
-def _notes(lesson: Lesson, report: TuneReport) -> list[str]:
-    preset = vars(replace(PRESETS[PRESET], seed=lesson.seed))
-    changed = {key: value for key, value in vars(lesson).items() if value != preset[key]}
+def _notes(config: FinetuneConfig, report: TuneReport) -> list[str]:
+    preset = vars(replace(PRESETS[PRESET], seed=config.seed))
+    changed = {key: value for key, value in vars(config).items() if value != preset[key]}
     notes = [
         "The paper gives no thresholds. Ours give the best F1 on out-of-fold scores of other "
         "patients, but CI-CRC calls every tumour MSI that isn't left-sided."

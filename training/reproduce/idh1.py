@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from sklearn.metrics import accuracy_score, precision_score, recall_score, roc_auc_score
 
+from eigenslide.core.arrays import Array
 from eigenslide.core.errors import InputError, some_of
 from eigenslide.core.identifiers import short_hash
 from eigenslide.core.locations import absolute
@@ -19,19 +20,18 @@ from eigenslide.pipelines.settings import EmbedSettings, SlideSettings
 from eigenslide.store.feature_store import FeatureStore
 from eigenslide.training.aggregators.registry import Configuration
 from eigenslide.training.data.cohort import Cohort, read_cohort
-from eigenslide.training.data.dataset import Notes, Sample, sample_of
-from eigenslide.training.evaluation.scores import defined
+from eigenslide.training.data.dataset import Dataset, Notes, dataset_of
 from eigenslide.training.reproduce import image_table
 from eigenslide.training.reproduce.image_table import ImageBags
 from eigenslide.training.reproduce.protocol import PAPER_PATIENTS, Cell, Reproduction, ResultTable
 from eigenslide.training.reproduce.settings import Idh1Settings
 from eigenslide.training.settings import TuneSettings
-from eigenslide.training.tasks.metrics import Patients, discrimination
+from eigenslide.training.tasks.metrics import defined
 from eigenslide.training.tune import tune
 from eigenslide.training.tuning.executors import run_search
-from eigenslide.training.tuning.fits import Fit, Ledger, ledger_folder
+from eigenslide.training.tuning.fits import FitCache, Trial
 from eigenslide.training.tuning.space import configurations, varied
-from eigenslide.training.tuning.spec import pose
+from eigenslide.training.tuning.spec import SearchSpec, build_spec
 
 _COLUMNS = ("accuracy", "precision", "recall", "AUROC")
 
@@ -90,56 +90,51 @@ def variant_of(configuration: Configuration) -> Variant:
     return Variant(*(configuration.settings[name] for name in Variant._fields))
 
 
-def beside_the_paper(ledgers: Sequence[Ledger], *, title: str) -> ResultTable:
+def beside_the_paper(caches: Sequence[FitCache], *, title: str) -> ResultTable:
     """A row for each network that was fitted or published."""
     rows, fitted = [], set()
-    for ledger in ledgers:
-        for index in _complete(ledger):
-            fitted.add(variant := variant_of(ledger.job.configurations[index]))
-            rows.append(_names(ledger, index) | _cells(_figures(ledger, index), variant))
+    for cache in caches:
+        for configuration, scores in cache.out_of_fold().items():
+            fitted.add(variant := variant_of(configuration))
+            rows.append(
+                _names(cache.spec, configuration) | _cells(_figures(cache.spec, scores), variant)
+            )
     rows += [v.cells() | _cells(None, v) for v in PUBLISHED if v not in fitted]
     return ResultTable(title=title, rows=rows)
 
 
-def tile_ranking(ledger: Ledger, images: ImageBags) -> ResultTable:
+def tile_ranking(cache: FitCache, images: ImageBags) -> ResultTable:
     """Each image is scored in its whole bag, by the fold's network that never saw that bag."""
-    job, rows = ledger.job, []
-    for index in _complete(ledger):
-        aggregator, scores, truth = job.aggregator(index), [], []
-        for fold in range(job.n_folds):
-            aggregator.load_state(ledger.weights(Fit(index, fold)))
-            for patient in np.flatnonzero(job.folds == fold).tolist():
-                bag = job.features.bag_of_slides(job.sources[patient].slide_ids)
+    spec, rows = cache.spec, []
+    for configuration in cache.out_of_fold():
+        aggregator, scores, truth = spec.aggregator(configuration), [], []
+        for fold in range(spec.n_folds):
+            aggregator.load_state(cache.weights(Trial(configuration, fold)))
+            for patient in np.flatnonzero(spec.folds == fold).tolist():
+                bag = spec.features.bag_of_slides(spec.bags[patient].slide_ids)
                 scores.append(aggregator.tile_scores(bag.features))
                 truth.append(images.positives_in(bag))
         auroc = float(roc_auc_score(np.concatenate(truth), np.concatenate(scores)))
         within = [roc_auc_score(t, s) for t, s in zip(truth, scores, strict=True) if t.std()]
         mixed = float(np.mean(within)) if within else None
-        rows.append(_names(ledger, index) | {"all images": auroc, "within a bag": mixed})
+        rows.append(_names(spec, configuration) | {"all images": auroc, "within a bag": mixed})
     return ResultTable(title="AUROC of tile scores against the images' own labels", rows=rows)
 
 
-def _complete(ledger: Ledger) -> list[int]:
-    job = ledger.job
-    return [i for i in range(len(job.configurations)) if len(ledger.folds_done(i)) == job.n_folds]
+def _names(spec: SearchSpec, configuration: Configuration) -> dict[str, Cell]:
+    names = [*Variant._fields, *varied(spec.space, "idh1")]
+    return {name: str(configuration.settings[name]) for name in names}
 
 
-def _names(ledger: Ledger, index: int) -> dict[str, Cell]:
-    configurations = ledger.job.configurations
-    names = [*Variant._fields, *varied(configurations, "idh1")]
-    return {name: str(configurations[index].settings[name]) for name in names}
-
-
-def _figures(ledger: Ledger, index: int) -> Figures:
+def _figures(spec: SearchSpec, scores: Array) -> Figures:
     """A patient is called positive at 0.5, as in the paper."""
-    job, probabilities = ledger.job, ledger.out_of_fold(index)
-    truth, called = np.repeat(job.labels, job.draws), probabilities[..., 1].ravel() >= 0.5
-    patients = Patients(job.labels, job.folds, np.zeros_like(job.labels))
+    patients = spec.validated
+    truth, called = patients.targets.repeat(spec.draws), scores[..., 1].ravel() >= 0.5
     return Figures(
         accuracy=accuracy_score(truth, called),
         precision=precision_score(truth, called, zero_division=np.nan),
         recall=recall_score(truth, called),
-        auroc=discrimination(probabilities, patients)[0],
+        auroc=spec.task.main_score(scores, patients, patients.once())[0],
     )
 
 
@@ -166,9 +161,9 @@ def reproduce_idh1(settings: Idh1Settings) -> Reproduction:
     with connected():
         failures = embed(**values_of(embedding, EmbedSettings)).failures
         features = FeatureStore.of(settings).open(searches[0].features)
-        sample = sample_of(cohort, features.slides(), Notes(quiet=True), slide_type="all")
-        enough = min(sample.cohort.class_counts().values()) >= settings.folds
-        tables, notes = _protocol(searches, images) if enough else _trial_run(searches, sample)
+        dataset = dataset_of(cohort, features.slides(), Notes(quiet=True), slide_type="all")
+        enough = min(dataset.counts().values()) >= settings.folds
+        tables, notes = _protocol(searches, images) if enough else _trial_run(searches, dataset)
     if failures:
         unread = some_of(failure.slide_id for failure in failures)
         notes.append(f"Left out as unusable: {unread}. The first: {failures[0].reason}.")
@@ -205,15 +200,15 @@ def _steps(
 def _checked_cohort(embedding: EmbedSettings, searches: list[TuneSettings]) -> Cohort:
     """Refuse what is wrong with the labels, the settings or the source before Ray starts."""
     cohort = read_cohort(searches[0].labels, searches[0])
-    if len(cohort.classes) != 2:
+    if cohort.task.n_scores != 2:
         raise InputError(
-            f"the paper's protocol needs two classes, not {some_of(cohort.classes)}; "
+            f"the paper's protocol needs two classes, not {some_of(cohort.task.score_names)}; "
             "pass --positive and --negative"
         )
     tiling = tiling_of(
         embedding, find_slides(embedding.source, embedding, tile_px=embedding.tile_px)
     )
-    configurations((), searches[0].set, recipe_of(encoders_of(embedding)[0], tiling), 2)
+    configurations((), searches[0].set, recipe_of(encoders_of(embedding)[0], tiling), cohort.task)
     return cohort
 
 
@@ -221,32 +216,33 @@ def _protocol(
     searches: list[TuneSettings], images: ImageBags | None
 ) -> tuple[list[ResultTable], list[str]]:
     report = tune(**values_of(searches[0], TuneSettings, report=False))
-    ledgers = [_fitted(search) for search in searches]
+    caches = [_fitted(search) for search in searches]
     title = f"Out of fold, over {searches[0].folds} folds of {report.cv.patients:,} patients"
-    tables = [beside_the_paper(ledgers, title=title)]
+    tables = [beside_the_paper(caches, title=title)]
     if images:
-        tables.append(tile_ranking(ledgers[0], images))
+        tables.append(tile_ranking(caches[0], images))
     winner = (
         f"{report.model_uri} is {report.winner.label}. Corrected for having been chosen, its AUROC "
         f"is {report.cv.auroc:.3f}{' on bags of matched sizes' * report.cv.bag_sizes_matched}."
     )
     failed = [
-        f"A network failed to fit: {why}." for led in ledgers for why in led.failures.values()
+        f"A network failed to fit: {why}." for each in caches for why in each.failures.values()
     ]
     return tables, [winner, *failed, *report.notes]
 
 
-def _fitted(search: TuneSettings) -> Ledger:
+def _fitted(search: TuneSettings) -> FitCache:
     """Every fit of a search. Those that `tune` has made are read, not repeated."""
-    problem = pose(search)
-    ledger = Ledger(problem.job, ledger_folder(problem.job, Workspace.of(search)))
-    run_search(problem.plan, ledger, gpus_per_fit=search.gpus_per_fit, memory_gb=search.memory_gb)
-    return ledger
+    spec, _ = build_spec(search, Notes(quiet=True))
+    run_search(spec, cache := FitCache(spec, Workspace.of(search)))
+    return cache
 
 
-def _trial_run(searches: list[TuneSettings], sample: Sample) -> tuple[list[ResultTable], list[str]]:
+def _trial_run(
+    searches: list[TuneSettings], dataset: Dataset
+) -> tuple[list[ResultTable], list[str]]:
     """Show that each network runs on these images, by one epoch on a patient of each class."""
-    counts = sample.cohort.class_counts()
+    counts = dataset.counts()
     too_few = (
         f"Too few patients: {searches[0].folds} folds need that many of each class, and there are "
         + " and ".join(f"{count} {name!r}" for name, count in counts.items())
@@ -254,15 +250,22 @@ def _trial_run(searches: list[TuneSettings], sample: Sample) -> tuple[list[Resul
     if not min(counts.values()):
         raise InputError(f"{too_few}; add patients")
     features = FeatureStore.of(searches[0]).open(searches[0].features)
-    recipe, sources, labels = features.recipe, sample.sources(), sample.cohort.labels.tolist()
+    recipe, sources, labels = features.recipe, dataset.whole_bags(), dataset.strata.codes.tolist()
     bags = [features.bag_of_slides(sources[labels.index(c)].slide_ids).features for c in (0, 1)]
     once = {"idh1.epochs": 1}
-    networks = [c for search in searches for c in configurations((), search.set | once, recipe, 2)]
+    networks = [
+        c
+        for search in searches
+        for c in configurations((), search.set | once, recipe, dataset.task)
+    ]
     rows = []
     with track("Trying", total=len(networks), unit="networks") as meter:
         for configuration in networks:
-            aggregator, started = configuration.build(recipe.width, 2), time.perf_counter()
-            aggregator.fit([[bag] for bag in bags], [0, 1], seed=searches[0].seed)
+            aggregator, started = (
+                configuration.build(recipe.width, dataset.task),
+                time.perf_counter(),
+            )
+            aggregator.fit([[bag] for bag in bags], np.arange(2), seed=searches[0].seed)
             aggregator.predict(bags)
             seconds = time.perf_counter() - started
             rows.append(variant_of(configuration).cells() | {"seconds": seconds})

@@ -10,7 +10,7 @@ from eigenslide.core.settings import values_of, verb
 from eigenslide.core.tables import read_table
 from eigenslide.pipelines.runtime.cluster import connected
 from eigenslide.training.finetuning.finetune import finetune
-from eigenslide.training.finetuning.settings import LessonSettings
+from eigenslide.training.finetuning.settings import BackboneTrainingSettings
 from eigenslide.training.reproduce.protocol import (
     PAPER_PATIENTS,
     Cell,
@@ -116,7 +116,7 @@ def reproduce_mag(settings: MagSettings) -> Reproduction:
 def _finetuned(settings: MagSettings, protocol: Protocol) -> dict[str, str]:
     """The set of tile probabilities of each network, after fine-tuning it."""
     networks = {Path(settings.encoder).name: "mag-resnet18"} if settings.encoder else PRESET_OF
-    options: dict[str, Any] = values_of(settings, LessonSettings) | {
+    options: dict[str, Any] = values_of(settings, BackboneTrainingSettings) | {
         "encoder": settings.encoder or (),
         "labels": protocol.labels,
         "target": "msi",

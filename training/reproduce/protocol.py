@@ -1,31 +1,21 @@
 """What the reproductions share: their results, the papers' split, and judging each fold alone."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from eigenslide.core.arrays import Array
 from eigenslide.core.errors import InputError
 from eigenslide.core.identifiers import short_hash
-from eigenslide.core.settings import Frozen, Workspace, WorkspaceSettings, values_of
+from eigenslide.core.settings import Frozen, WorkspaceSettings, values_of
 from eigenslide.core.tables import TABLE_SUFFIXES, read_table
 from eigenslide.store.exchange.importing import import_features
 from eigenslide.training.evaluation.scores import Metrics, Scores
-from eigenslide.training.evaluation.shortcuts import draw_count
-from eigenslide.training.model.held_out import SIZE_TEST_LEVEL
-from eigenslide.training.model.trained import TrainedModel
-from eigenslide.training.registry.models import load_model
-from eigenslide.training.settings import TuneSettings
-from eigenslide.training.tasks.metrics import Calls, Patients, measure
+from eigenslide.training.tasks.predictions import Patients, Predictions
 from eigenslide.training.tune import tune
-from eigenslide.training.tuning.fits import Ledger, ledger_folder
-from eigenslide.training.tuning.results import TuneReport
-from eigenslide.training.tuning.spec import Problem, pose
-from eigenslide.training.tuning.strategies import outstanding
+from eigenslide.training.tuning.results import SearchResult, TuneReport
 
 Cell = str | float | None
 
@@ -47,49 +37,27 @@ class Reproduction(Frozen):
     """Where this run departs from the paper, and what it can't show."""
 
 
-class FoldResult(NamedTuple):
-    metrics: dict[str, float]
-    correct: Array
-    """Whether each patient is called rightly, on its first sub-bag if sizes were matched."""
+def by_fold_model(result: SearchResult) -> Predictions:
+    """What each fold's model says alone, where `tune` judges their mean, as one fold each.
 
-
-def judge_folds(settings: TuneSettings, model_uri: str, workspace: Workspace) -> list[FoldResult]:
-    """After `tune` of one configuration: on the test split, or without one on each fold."""
-    problem = pose(settings)
-    judged = (
-        _on_test(problem, load_model(model_uri, workspace))
-        if len(problem.test)
-        else _on_folds(problem, Ledger(problem.job, ledger_folder(problem.job, workspace)))
+    They predict the test split, or without one their own held-out patients.
+    """
+    spec, parts = result.spec, []
+    scores, patients = result.candidates[result.model.spec.configuration], spec.validated
+    for fold in range(spec.n_folds):
+        if test := result.test:
+            judges = replace(test.judged.patients, folds=np.full(len(test.judged), fold))
+            parts.append(result.model.spec.decision.apply(test.fold_scores[:, :, fold], judges))
+        else:
+            # A fold has no say in its own calibration and threshold.
+            own = patients.folds == fold
+            decision = spec.task.fit_decision(spec.rule, scores, patients, ~own)
+            parts.append(decision.apply(scores[own], patients.take(own)))
+    columns = zip(
+        *((p.patients.targets, p.patients.folds, p.scores, p.calls) for p in parts), strict=True
     )
-    return [
-        FoldResult(
-            {k: v.item() for k, v in measure(calls, patients, np.ones((1, len(patients)))).items()},
-            calls.predictions[:, 0] == patients.labels,
-        )
-        for calls, patients in judged
-    ]
-
-
-def _on_folds(problem: Problem, ledger: Ledger) -> Iterator[tuple[Calls, Patients]]:
-    """A fold has no say in its own calibration and threshold."""
-    outstanding(problem.plan, ledger)
-    own, patients = ledger.out_of_fold(0), problem.seen.patients(problem.job.folds)
-    for fold in range(problem.job.n_folds):
-        held_out = patients.folds == fold
-        decision, judges = problem.rule.fit(own, patients, ~held_out), patients.take(held_out)
-        yield decision.apply(own[held_out], judges)[0], judges
-
-
-def _on_test(problem: Problem, model: TrainedModel) -> Iterator[tuple[Calls, Patients]]:
-    test, job = problem.test, problem.job
-    matched = test.size_predicts_label(level=SIZE_TEST_LEVEL)
-    sources = test.sources(matched_within=[np.ones(len(test), bool)] * matched, seed=job.seed)
-    own = np.empty((len(test), draw_count(len(test)) if matched else 1, job.n_folds, job.n_classes))
-    for row, source in enumerate(sources):
-        bags = source.bags(job.features.bag_of_slides(source.slide_ids).features)
-        own[row] = [model.fold_probabilities(bag) for bag in bags]
-    for fold in range(job.n_folds):
-        yield model.spec.decision.apply(own[:, :, fold], test.patients())[0], test.patients()
+    targets, folds, scores, calls = map(np.concatenate, columns)
+    return Predictions(Patients.of(targets, folds=folds), scores, calls)
 
 
 def score_tables(folder: str) -> dict[str, str]:

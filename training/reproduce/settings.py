@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from eigenslide.core.settings import Location, OneOrMore, WorkspaceSettings, settings
-from eigenslide.training.finetuning.settings import LessonSettings
+from eigenslide.training.finetuning.settings import BackboneTrainingSettings
 
 
 @settings
-class CimilCrcSettings(LessonSettings):
+class CimilCrcSettings(BackboneTrainingSettings):
     """CIMIL-CRC's five models (Hezi et al.), from tiles. From tile scores, the first three."""
 
     data: Location
@@ -27,7 +27,7 @@ class CimilCrcSettings(LessonSettings):
 
 
 @settings
-class MagSettings(LessonSettings):
+class MagSettings(BackboneTrainingSettings):
     """Counting, averaging and MAg (Pang et al.), from tiles or from five networks' tile scores."""
 
     data: Location

@@ -28,15 +28,14 @@ from eigenslide.store.layout import Failure, SlideRecord
 from eigenslide.store.sidecars import regrouped
 from eigenslide.store.upkeep.settings import ReportSettings
 from eigenslide.training.data.cohort import read_cohort
-from eigenslide.training.data.dataset import NO_LABEL, NO_SLIDE, Notes, Sample, checked_sample
-from eigenslide.training.data.splits import assign_folds, set_test_aside
-from eigenslide.training.registry.models import check_name
+from eigenslide.training.data.dataset import NO_LABEL, NO_SLIDE, Dataset, Notes, checked_dataset
+from eigenslide.training.data.splits import training_folds
+from eigenslide.training.model.trained import check_model_name
 from eigenslide.training.reports.cohort_report import store_report
 from eigenslide.training.settings import TuneSettings
 from eigenslide.training.study.settings import CheckSettings, RunSettings
 from eigenslide.training.tune import tune
 from eigenslide.training.tuning.results import TuneReport
-from eigenslide.training.tuning.spec import decision_rule
 
 SECTIONS = {"embed": EmbedSettings, "tune": TuneSettings}
 MAX_STUDY_BYTES = 100_000
@@ -181,10 +180,10 @@ def run(settings: RunSettings) -> StudyReport:
     return StudyReport(embed=embedded, tune=tuned, quality_report=quality)
 
 
-def check_labels(study: Study, sources: Sources) -> Sample:
+def check_labels(study: Study, sources: Sources) -> Dataset:
     """Refuse now what `tune` would refuse of the table after days of embedding."""
     settings, notes, store = study.tune, Notes(quiet=True), FeatureStore.of(study.tune)
-    check_name(settings.model)
+    check_model_name(settings.model)
     records = {
         s.slide_id: SlideRecord(slide_id=s.slide_id, patient_id=s.patient_id)
         for s in sources.slides
@@ -200,13 +199,10 @@ def check_labels(study: Study, sources: Sources) -> Sample:
             ):
                 records[record.slide_id] = record.model_copy(update={"state": "done"})
     cohort = read_cohort(settings.labels, settings)
-    sample = checked_sample(cohort, list(records.values()), settings, notes)
-    seen, _ = set_test_aside(sample)
-    decision_rule(settings, seen.cohort)
-    if not (stored and stored.recipe.folds):
-        by_hospital = settings.hospital_folds
-        assign_folds(seen, notes, count=settings.folds, by_hospital=by_hospital, seed=settings.seed)
-    return sample
+    dataset = checked_dataset(cohort, list(records.values()), settings, notes)
+    train, _, _ = training_folds(dataset, settings, notes, recipe=stored.recipe if stored else None)
+    cohort.task.decision_rule(settings, train.clinical or ())
+    return dataset
 
 
 class LabelCheck(Frozen):
@@ -234,10 +230,10 @@ def check(settings: CheckSettings) -> CheckReport:
     _refuse_flags(settings)
     study = read_study(settings.study, settings)
     sources = find_slides(study.embed.source, study.embed, tile_px=study.embed.tile_px)
-    cohort = check_labels(study, sources).cohort
+    cohort = check_labels(study, sources)
     labels = LabelCheck(
         patients=len(cohort),
-        classes=cohort.class_counts(),
+        classes=cohort.counts(),
         without_slides=[patient for patient, why in cohort.excluded.items() if why == NO_SLIDE],
         without_label=[patient for patient, why in cohort.excluded.items() if why == NO_LABEL],
     )

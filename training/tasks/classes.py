@@ -29,12 +29,12 @@ _NEGATED = re.compile(r"(?:non ?|not? )(.*)")
 class Labelling(NamedTuple):
     class_of: dict[str, str | None]
     """For each distinct cell, its class. None leaves the patient out."""
-    positive: str | None
-    """The positive class, if the user's options settle it."""
+    classes: tuple[str, ...]
+    """The negative and the positive class, if the user's options settle them."""
     notes: list[str]
 
 
-def read_labels(cells: Sequence[str], settings: LabelSettings) -> Labelling:
+def read_classes(cells: Sequence[str], settings: LabelSettings) -> Labelling:
     """Settle what each cell of the target column means."""
     relabelled = _relabelling(settings, cells)
     kept = {value_key(value) for value in (*settings.positive, *settings.negative)}
@@ -51,7 +51,7 @@ def read_labels(cells: Sequence[str], settings: LabelSettings) -> Labelling:
     found = sorted({label for label in labels.values() if label}, key=natural_order)
     _check_categorical(found, settings.target)
     if not settings.positive and not settings.negative:
-        return Labelling(labels, None, [])
+        return Labelling(labels, (), [])
     negative, positive = _two_groups(found, settings)
     pooled = {value: " or ".join(group) for group in (negative, positive) for value in group}
     notes = []
@@ -61,7 +61,7 @@ def read_labels(cells: Sequence[str], settings: LabelSettings) -> Labelling:
             "to keep only some of them, pass --negative"
         )
     class_of = {cell: pooled.get(label or "") for cell, label in labels.items()}
-    return Labelling(class_of, " or ".join(positive), notes)
+    return Labelling(class_of, (" or ".join(negative), " or ".join(positive)), notes)
 
 
 def _relabelling(settings: LabelSettings, cells: Sequence[str]) -> dict[str, str]:

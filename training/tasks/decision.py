@@ -1,10 +1,11 @@
 """From an aggregator's own probabilities to a call: calibration, the prior, then the threshold.
 
-It departs from Platt in keeping the slope above a positive floor. Where the signal is weak, the
+Calibration is Platt scaling (Platt 1999), with one slope and an offset for each class. It departs
+from Platt in keeping the slope above a positive floor. Where the signal is weak, the
 likeliest slope is zero or negative, which would erase or reverse the ranking of new patients.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
@@ -13,14 +14,16 @@ from scipy.special import log_softmax
 
 from eigenslide.core.arrays import Array
 from eigenslide.core.settings import Frozen
-from eigenslide.training.tasks.metrics import Calls, Patients, discrimination
+from eigenslide.training.tasks.base import Decision, DecisionRule
+from eigenslide.training.tasks.metrics import mean_auroc
+from eigenslide.training.tasks.predictions import Patients, Predictions
 from eigenslide.training.tasks.priors import Prior
 
-LEAST_LOGIT_SPREAD = 0.2
+MIN_LOGIT_SPREAD = 0.2
 _SMOOTHING = 1e-4
 _NO_SPREAD = 1e-3
 
-LEAST_PRIOR_GAIN = 0.005
+MIN_PRIOR_GAIN = 0.005
 
 
 class Calibration(Frozen):
@@ -53,7 +56,7 @@ class Calibration(Frozen):
             errors = np.exp(logs) * shares - targets
             return -(targets * logs).sum(), np.append((errors * ratios).sum(), errors.sum(axis=1))
 
-        bounds = [(LEAST_LOGIT_SPREAD, None), (0, 0), *[(None, None)] * (n_classes - 1)]
+        bounds = [(MIN_LOGIT_SPREAD, None), (0, 0), *[(None, None)] * (n_classes - 1)]
         start = np.append(1, np.log((counts + 1) / (counts[0] + 1)))
         x = minimize(loss, start, jac=True, bounds=bounds, method="L-BFGS-B", tol=1e-6).x
         return cls(slope=x[0] / spread, offsets=tuple(x[1:] - x[0] / spread * centre))
@@ -102,83 +105,74 @@ def calibrated_threshold(scores: Array, positive: Array, weights: Array) -> floa
     return best / 2 if f1(best / 2) >= best - error else peak
 
 
-def predictions(probabilities: Array, threshold: float | None) -> Array:
+def calls(probabilities: Array, threshold: float | None) -> Array:
     """The class of each row of (..., classes) probabilities. Past two classes, the likeliest."""
     if threshold is None:
         return np.asarray(probabilities.argmax(axis=-1))
     return np.asarray(probabilities[..., 1] >= threshold, np.intp)
 
 
-class Decision(Frozen):
-    """Everything that a model does after its aggregator."""
+class ClassDecision(Decision):
+    """With more than two classes it has no threshold, and calls the likeliest."""
 
     calibration: Calibration | None
-    prior: Prior | None
-    threshold: float | None
-    """None with more than two classes."""
     image_threshold: float | None
     """The threshold that the same rule gives without the prior."""
 
-    def apply(self, own: Array, patients: Patients) -> tuple[Calls, Calls]:
-        """The calls with the prior and without, for (patients, draws, classes) probabilities."""
-        image = self.calibration.apply(own) if self.calibration else own
+    def apply(self, scores: Array, patients: Patients) -> Predictions:
+        image = self.calibration.apply(scores) if self.calibration else scores
         final = _updated(image, self.prior, patients)
-        return (
-            Calls(final, predictions(final, self.threshold)),
-            Calls(image, predictions(image, self.image_threshold)),
+        alone = Predictions(patients, image, calls(image, self.image_threshold))
+        return Predictions(
+            patients, final, calls(final, self.threshold), alone if self.prior else None
+        )
+
+    @classmethod
+    def fit(cls, rule: DecisionRule, scores: Array, patients: Patients, weights: Array) -> Self:
+        rows = np.flatnonzero(weights)
+        scores, patients, weights = scores[rows], patients.take(rows), weights[rows].astype(float)
+        calibration = None
+        if rule.threshold is None:
+            calibration = Calibration.fit(scores, patients.targets, weights)
+        image = calibration.apply(scores) if calibration else scores
+        prior = _best_prior(rule.priors, image, patients, weights)
+        alone = _threshold(rule, image, None, patients, weights)
+        return cls(
+            calibration=calibration,
+            prior=prior,
+            threshold=_threshold(rule, image, prior, patients, weights) if prior else alone,
+            image_threshold=alone,
         )
 
 
-@dataclass(frozen=True)
-class DecisionRule:
-    """How a `Decision` is learned from out-of-fold probabilities."""
-
-    priors: tuple[Prior | None, ...] = (None,)
-    """The first stays unless another raises the AUROC by `LEAST_PRIOR_GAIN`.
+def _best_prior(
+    priors: Sequence[Prior | None], image: Array, patients: Patients, weights: Array
+) -> Prior | None:
+    """The first stays unless another raises the AUROC by `MIN_PRIOR_GAIN`.
 
     If the first is None, the column must also be shown to tell more than the image does.
     """
-    threshold: float | None = None
-    """A fixed threshold. It is meant for the aggregator's own scale, so nothing is calibrated."""
-    sensitivity: float | None = None
+    first, last = priors[0], priors[-1]
+    if first is None and not (last and last.is_informative(image, patients, weights)):
+        return None
+    fitted = [prior and prior.fit(image, patients, weights) for prior in priors]
+    if len(fitted) == 1:
+        return fitted[0]
+    aurocs = np.concatenate(
+        [mean_auroc(_updated(image, prior, patients), patients, weights[None]) for prior in fitted]
+    )
+    return fitted[np.argmax(aurocs > aurocs.max() - MIN_PRIOR_GAIN)]
 
-    def fit(self, own: Array, patients: Patients, weights: Array) -> Decision:
-        """Learn from the patients that have weight, and from no other."""
-        rows = np.flatnonzero(weights)
-        own, patients, weights = own[rows], patients.take(rows), weights[rows].astype(np.float64)
-        calibration = None
-        if self.threshold is None:
-            calibration = Calibration.fit(own, patients.labels, weights)
-        image = calibration.apply(own) if calibration else own
-        prior = self._prior(image, patients, weights)
-        return Decision(
-            calibration=calibration,
-            prior=prior,
-            threshold=self._threshold(image, prior, patients, weights),
-            image_threshold=self._threshold(image, None, patients, weights),
-        )
 
-    def _prior(self, image: Array, patients: Patients, weights: Array) -> Prior | None:
-        first, last = self.priors[0], self.priors[-1]
-        if first is None and not (last and last.is_informative(image, patients, weights)):
-            return None
-        priors = [prior and prior.fit(image, patients, weights) for prior in self.priors]
-        if len(priors) == 1:
-            return priors[0]
-        aurocs = np.concatenate(
-            [discrimination(_updated(image, p, patients), patients, weights[None]) for p in priors]
-        )
-        return priors[np.argmax(aurocs > aurocs.max() - LEAST_PRIOR_GAIN)]
-
-    def _threshold(
-        self, image: Array, prior: Prior | None, patients: Patients, weights: Array
-    ) -> float | None:
-        if self.threshold is not None or image.shape[-1] > 2:
-            return self.threshold
-        scores, positive = _updated(image, prior, patients)[..., 1], patients.labels == 1
-        if self.sensitivity is None and (prior is None or prior.kind == "odds"):
-            return calibrated_threshold(scores, positive, weights)
-        return choose_threshold(scores, positive, weights, sensitivity=self.sensitivity)
+def _threshold(
+    rule: DecisionRule, image: Array, prior: Prior | None, patients: Patients, weights: Array
+) -> float | None:
+    if rule.threshold is not None or image.shape[-1] > 2:
+        return rule.threshold
+    scores, positive = _updated(image, prior, patients)[..., 1], patients.targets == 1
+    if rule.sensitivity is None and (prior is None or prior.kind == "odds"):
+        return calibrated_threshold(scores, positive, weights)
+    return choose_threshold(scores, positive, weights, sensitivity=rule.sensitivity)
 
 
 def _updated(image: Array, prior: Prior | None, patients: Patients) -> Array:

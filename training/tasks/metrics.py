@@ -1,23 +1,50 @@
-"""Classification metrics under many weightings of the same patients. Undefined values are NaN.
+"""The arithmetic of metrics, under many weightings of the same patients at once.
 
 `scores` is (patients, draws), with a column for each sub-bag drawn from a patient. `weights` is
-(weightings, patients): how often a bootstrap sample holds each patient. Scores are sorted once,
-so each weighting costs time linear in the patients. An undefined value is NaN.
-
-With two classes a metric is about the positive one. With more, it is the mean over the classes,
-each against the rest.
-
-None stands for a test that these data leave undefined.
+(weightings, patients): how often a bootstrap sample holds each patient. An undefined value is NaN,
+and an undefined test gives None. Every p-value is two-sided.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Self
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy.special import ndtr
 
 from eigenslide.core.arrays import Array, blocks
+from eigenslide.core.settings import Frozen
+from eigenslide.training.tasks.predictions import Patients, Predictions
+
+INTERVAL_PERCENTILES = (2.5, 97.5)
+_TEST_SAMPLES = 2000
+
+
+class Metric(NamedTuple):
+    title: str
+    low: float = 0
+    high: float = 1
+    higher_is_better: bool = True
+    one_sided: bool = False
+    """It is about some of the patients, so a model that ignores the others would do best."""
+
+
+class Difference(Frozen):
+    test: str
+    measure: str
+    first: float | None
+    second: float | None
+    p_value: float | None
+
+
+def defined(value: float) -> float | None:
+    return None if np.isnan(value) else float(value)
+
+
+def resamples(patients: int, count: int, seed: int) -> Array:
+    """How often each of `count` bootstrap samples holds each patient, (count, patients)."""
+    rng = np.random.default_rng(seed)
+    samples = (rng.integers(patients, size=patients) for _ in range(count))
+    return np.stack([np.bincount(s, minlength=patients).astype(np.float32) for s in samples])
 
 
 def ratio(top: Array, bottom: Array) -> Array:
@@ -54,6 +81,25 @@ def auroc(scores: Array, positive: Array, weights: Array, folds: Array) -> Array
     return np.concatenate(values)
 
 
+def judged_classes(n_classes: int) -> list[int]:
+    """Of two classes the positive one. More are each judged against the rest."""
+    return [1] if n_classes == 2 else list(range(n_classes))
+
+
+def in_mixed_folds(strata: Array, folds: Array) -> Array:
+    """Which patients share their fold with another kind of patient, and so can be ranked."""
+    return np.isin(folds, [fold for fold in np.unique(folds) if np.ptp(strata[folds == fold])])
+
+
+def mean_auroc(probabilities: Array, patients: Patients, weights: Array) -> Array:
+    """Of (patients, draws, classes) probabilities, over the judged classes."""
+    each = [
+        auroc(probabilities[..., c], patients.targets == c, weights, patients.folds)
+        for c in judged_classes(probabilities.shape[-1])
+    ]
+    return np.asarray(np.mean(each, axis=0))
+
+
 def placements(scores: Array, positive: Array, folds: Array) -> tuple[Array, Array]:
     """For each patient, the pairs that it is part of, and how many are in the right order."""
     from scipy.stats import rankdata
@@ -88,100 +134,25 @@ def average_precision(scores: Array, positive: Array, weights: Array) -> Array:
     return np.concatenate(values)
 
 
-@dataclass(frozen=True)
-class Patients:
-    """What scores are judged against. Every array has an entry for each patient."""
-
-    labels: Array
-    folds: Array
-    """Which model scored each patient."""
-    clinical: Array
-    """Places in `clinical_values`."""
-    clinical_values: tuple[str | None, ...] = (None,)
-    hospitals: Array = field(default_factory=lambda: np.empty(0, object))
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def take(self, rows: Array) -> Self:
-        hospitals = self.hospitals[rows] if len(self.hospitals) else self.hospitals
-        columns = self.labels[rows], self.folds[rows], self.clinical[rows]
-        return type(self)(*columns, self.clinical_values, hospitals)
-
-
-@dataclass(frozen=True)
-class Calls:
-    """A model's answers for each draw of each patient."""
-
-    probabilities: Array
-    """(patients, draws, classes)."""
-    predictions: Array
-    """(patients, draws)."""
-
-    def take(self, rows: Array) -> Self:
-        return type(self)(self.probabilities[rows], self.predictions[rows])
-
-
-def judged_classes(n_classes: int) -> list[int]:
-    return [1] if n_classes == 2 else list(range(n_classes))
-
-
-def discrimination(probabilities: Array, patients: Patients, weights: Array | None = None) -> Array:
-    """The AUROC of (patients, draws, classes) probabilities under each weighting."""
-    weights = np.ones((1, len(patients))) if weights is None else weights
-    each = [
-        auroc(probabilities[..., c], patients.labels == c, weights, patients.folds)
-        for c in judged_classes(probabilities.shape[-1])
-    ]
-    return np.asarray(np.mean(each, axis=0))
-
-
-def measure(calls: Calls, patients: Patients, weights: Array) -> dict[str, Array]:
-    """Every metric, by name, under each weighting."""
-    n_classes = calls.probabilities.shape[-1]
-    judged, one_hot = judged_classes(n_classes), np.eye(n_classes)
-    truth, shares = one_hot[patients.labels], one_hot[calls.predictions].mean(axis=1)
-    actual, called, right = weights @ truth, weights @ shares, weights @ (truth * shares)
-    total = actual.sum(axis=1, keepdims=True)
-    cleared = weights @ ((1 - truth) * (1 - shares))
-    sensitivity = ratio(right, actual)
-    accuracy = ratio(right, total).sum(axis=1)
-    chance = ratio(actual * called, total**2).sum(axis=1)
-    by_class = {
-        "f1": ratio(2 * right, (actual + called) * (actual > 0)),
-        "sensitivity": sensitivity,
-        "specificity": ratio(cleared, total - actual),
-        "npv": ratio(cleared, weights @ (1 - shares)),
-    }
-    precisions = [
-        average_precision(calls.probabilities[..., c], patients.labels == c, weights)
-        for c in judged
-    ]
-    return {
-        "auroc": discrimination(calls.probabilities, patients, weights),
-        "auprc": np.mean(precisions, axis=0),
-        "kappa": ratio(accuracy - chance, (1 - chance) * ((actual > 0).sum(axis=1) > 1)),
-        "accuracy": accuracy,
-        "balanced_accuracy": sensitivity.mean(axis=1),
-        **{name: values[:, judged].mean(axis=1) for name, values in by_class.items()},
-    }
-
-
 def paired_t_test(a: Sequence[float], b: Sequence[float]) -> float | None:
     """Over folds, as Hezi et al. do. Folds share training patients, so it errs on the bold side."""
+    from scipy.stats import ttest_1samp
+
     differences = np.subtract(a, b)
     differences = differences[np.isfinite(differences)]
     if len(differences) < 2 or np.ptp(differences) < 1e-12:
         return None
-    return float(stats.ttest_1samp(differences, 0).pvalue)
+    return float(ttest_1samp(differences, 0).pvalue)
 
 
 def mcnemar(correct_a: Array, correct_b: Array) -> float | None:
     """The exact test, on the patients that only one of the models calls rightly."""
+    from scipy.stats import binomtest
+
     only_a, only_b = int((correct_a & ~correct_b).sum()), int((correct_b & ~correct_a).sum())
     if not len(correct_a):
         return None
-    return float(stats.binomtest(only_a, only_a + only_b).pvalue) if only_a + only_b else 1.0
+    return float(binomtest(only_a, only_a + only_b).pvalue) if only_a + only_b else 1.0
 
 
 def delong(
@@ -202,4 +173,40 @@ def delong(
     variance = sum(influence[each].var(ddof=1) * each.sum() for each in (positive, ~positive))
     if variance < 1e-24:
         return 1.0 if abs(difference) < 1e-12 else None
-    return float(2 * stats.norm.sf(abs(difference) / np.sqrt(variance)))
+    return float(2 * ndtr(-abs(difference) / np.sqrt(variance)))
+
+
+def bootstrap_test(
+    title: str,
+    metric: Callable[[Predictions, Array], Array],
+    first: Predictions,
+    second: Predictions,
+) -> Difference:
+    """Of any metric, by the spread of its difference over bootstrap samples that both share."""
+    weights = np.vstack([first.patients.once(), resamples(len(first), _TEST_SAMPLES, seed=0)])
+    a, b = metric(first, weights), metric(second, weights)
+    difference, error = abs(a[0] - b[0]), np.nanstd(a[1:] - b[1:])
+    p_value = 2 * ndtr(-difference / error) if error > 0 else np.nan if difference else 1
+    return Difference(
+        test="paired bootstrap",
+        measure=title,
+        first=defined(a[0]),
+        second=defined(b[0]),
+        p_value=defined(p_value),
+    )
+
+
+def roc_within(truth: Array, scores: Array, models: Array) -> tuple[Array, Array]:
+    """The mean of each model's own ROC curve, weighted so that its area is the AUROC."""
+    from sklearn.metrics import roc_curve
+
+    each = [(truth[models == m], scores[models == m]) for m in np.unique(models)]
+    pairs = np.array([own.sum() * (~own).sum() for own, _ in each])
+    own_curves = [roc_curve(*own)[:2] for own, count in zip(each, pairs, strict=True) if count]
+    if not own_curves:
+        return np.empty(0), np.empty(0)
+    # Just before and just after each corner, so that vertical steps stay vertical.
+    corners = np.unique(np.concatenate([x for x, _ in own_curves]))
+    x = (corners[:, None] + (-1e-9, 1e-9)).ravel()
+    heights = [np.interp(x, *curve) for curve in own_curves]
+    return x.clip(0, 1), np.average(heights, axis=0, weights=pairs[pairs > 0])

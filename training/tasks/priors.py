@@ -11,11 +11,16 @@ from scipy.optimize import minimize
 from scipy.special import chdtri, log_softmax
 
 from eigenslide.core.arrays import Array
+from eigenslide.core.errors import InputError, some_of
 from eigenslide.core.settings import Frozen
-from eigenslide.training.cohorts.spellings import number_in
-from eigenslide.training.tasks.metrics import Patients
+from eigenslide.core.tables import is_missing
+from eigenslide.training.cohorts.spellings import number_in, side_of, value_key
+from eigenslide.training.settings import TuneSettings
+from eigenslide.training.tasks.predictions import Patients
 
 LEFT_FACTOR = 0.1
+MAX_PRIOR_VALUES = 200
+MAX_NUMBERED_CATEGORIES = 10
 _IMAGINED_PATIENTS = 2.0
 _SCALING_STEPS = 15
 _SMOOTHING = 1e-9
@@ -98,6 +103,23 @@ class Prior(Frozen):
         listed = ", ".join(f"{value} × {factor:g}" for value, (_, factor) in self.table.items())
         return f"{self.column}: {listed}, otherwise × {self.otherwise[1]:g}"
 
+    def value_of(self, text: str | None) -> str | None:
+        """A clinical value as the table spells it, or None if it isn't there."""
+        if text is None or is_missing(text):
+            return None
+        if self.trend:
+            if number_in(text) is None:
+                raise InputError(f"the prior takes {self.column!r} as a number, not {text!r}")
+            return text
+        if not self.sides:
+            return next((v for v in self.table if value_key(v) == value_key(text)), None)
+        try:
+            return side_of(text)
+        except KeyError:
+            raise InputError(
+                f"{text!r} is no colorectal site that is known here; write left, right or unknown"
+            ) from None
+
     def factors(self, values: Sequence[str | None]) -> Array:
         """(values, classes)."""
         if self.trend:
@@ -124,14 +146,14 @@ class Prior(Frozen):
         values = patients.clinical_values
         if self.trend:
             numbers = _numbers(values)[patients.clinical]
-            trend = Trend.fit(probabilities, patients.labels, numbers, weights)
+            trend = Trend.fit(probabilities, patients.targets, numbers, weights)
             return self.model_copy(update={"trend": trend})
 
         def totals(rows: Array) -> Array:
             columns = [np.bincount(patients.clinical, weights * c, len(values)) for c in rows.T]
             return np.stack(columns, axis=1)
 
-        observed = totals(np.eye(n_classes)[patients.labels])
+        observed = totals(np.eye(n_classes)[patients.targets])
         factors = np.ones_like(observed)
         for _ in range(_SCALING_STEPS):
             expected = totals(self.apply(probabilities, factors[patients.clinical]).mean(axis=1))
@@ -153,7 +175,7 @@ class Prior(Frozen):
 
         def log_likelihood(these: Patients) -> float:
             odds = self.model_copy(update={"kind": "odds"}).fit(probabilities, these, weights)
-            own = odds.update(probabilities, these)[np.arange(len(these)), :, these.labels]
+            own = odds.update(probabilities, these)[np.arange(len(these)), :, these.targets]
             return float(weights @ np.log(own + _SMOOTHING).mean(axis=1))
 
         all_alike = replace(patients, clinical=np.full(len(patients), patients.clinical[0]))
@@ -167,3 +189,69 @@ def _numbers(values: Sequence[str | None]) -> Array:
 
 
 _number = lru_cache(2**16)(number_in)
+
+
+def priors_to_try(
+    settings: TuneSettings, clinical: Sequence[str | None], n_classes: int
+) -> tuple[Prior | None, ...]:
+    column, sides = settings.side_column or settings.prior_column, bool(settings.side_column)
+    if column is None:
+        if settings.factor or set(settings.prior) - {"none"}:
+            raise InputError("a prior needs a column; pass --side-column or --prior-column")
+        return (None,)
+    values = sorted({value for value in clinical if value})
+    numeric = not settings.factor and _are_numbers(values, column)
+    if len(values) > MAX_PRIOR_VALUES and not numeric:
+        raise InputError(
+            f"column {column!r} has {len(values):,} different values, and a prior takes "
+            f"{MAX_PRIOR_VALUES}; add a column that groups them"
+        )
+    contenders = ("none", "odds", "factors")[: 3 if sides and n_classes == 2 else 2]
+    kinds = settings.prior or (("factors",) if settings.factor else contenders)
+    if settings.factor and "factors" not in kinds:
+        raise InputError("--factor has no effect without --prior factors; drop one of them")
+    priors: list[Prior | None] = []
+    for kind in dict.fromkeys(kinds):
+        if kind == "factors":
+            priors += _factor_priors(settings, column, values, n_classes)
+        elif kind == "odds":
+            trend = Trend() if numeric else None
+            priors.append(Prior(kind="odds", column=column, sides=sides, trend=trend))
+        else:
+            priors.append(None)
+    return tuple(priors)
+
+
+def _are_numbers(values: list[str], column: str) -> bool:
+    """A few different numbers, such as stages, are categories."""
+    words = [value for value in values if number_in(value) is None]
+    numeric = len(values) - len(words) > max(MAX_NUMBERED_CATEGORIES, len(words))
+    if numeric and words:
+        raise InputError(
+            f"column {column!r} holds numbers, but also {some_of(words)}; correct or empty those"
+        )
+    return numeric
+
+
+def _factor_priors(
+    settings: TuneSettings, column: str, values: list[str], n_classes: int
+) -> list[Prior]:
+    if n_classes > 2:
+        raise InputError("factors multiply a positive class's probability; pass --prior odds")
+    spelling = {value_key(v): v for v in (("left", "right") if settings.side_column else values)}
+    if unknown := [value for value in settings.factor if value_key(value) not in spelling]:
+        raise InputError(
+            f"--factor names {some_of(unknown)}, but column {column!r} has "
+            f"{some_of(spelling.values(), most=12)}"
+        )
+    given = {spelling[value_key(value)]: factor for value, factor in settings.factor.items()}
+    if settings.side_column:
+        return [
+            Prior.of_factors(
+                column, {"left": LEFT_FACTOR, "right": beta} | given, sides=True, otherwise=beta
+            )
+            for beta in settings.beta
+        ]
+    if not given:
+        raise InputError(f"--prior factors needs --factor VALUE=FACTOR for values of {column!r}")
+    return [Prior.of_factors(column, dict.fromkeys(values, 1.0) | given, sides=False, otherwise=1)]

@@ -1,7 +1,8 @@
-"""Where fits run."""
+"""Running a search's trials: on Ray, or in this process if that ends before Ray would start."""
 
+import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from threadpoolctl import threadpool_limits
 
@@ -17,73 +18,108 @@ from eigenslide.pipelines.runtime.cluster import (
 )
 from eigenslide.store.feature_set import FeatureSet
 from eigenslide.training.aggregators.summaries import Summary, Tiles
-from eigenslide.training.data.bags import Source, Summaries
-from eigenslide.training.tuning.fits import Job, Ledger
-from eigenslide.training.tuning.strategies import Plan, outstanding
+from eigenslide.training.data.bags import BagRef, Summaries
+from eigenslide.training.tuning.fits import FitCache, Fitter
+from eigenslide.training.tuning.spec import SearchSpec
+from eigenslide.training.tuning.strategies import Strategy, TrialQueue, strategy_of
 
 DEFAULT_GPU_SHARE = 0.25
 _FIRST_NETWORK_FAMILY = 2
 _TASKS_PER_CPU = 8
+# Either of these takes one core about as long as Ray takes to start its workers.
+_MAX_LOCAL_READ_VALUES, _MAX_LOCAL_FIT_VALUES = 2**28, 2**26
 
 
-def run_search(plan: Plan, ledger: Ledger, *, gpus_per_fit: float | None, memory_gb: float) -> None:
-    """Settle every fit of the plan. Ray isn't started if earlier runs have finished them all."""
-    if not outstanding(plan, ledger):
-        return
-    job = ledger.job
-    with connected():
-        from eigenslide.training.tuning.ray_tune import run_trials
-
-        gpus = _default_gpus(job) if gpus_per_fit is None else gpus_per_fit
-        require_resources(cpus=1, gpus=gpus)
-        require_shared_store(job.features.store_uri)
-        _prepare_summaries(job)
-        slots = [int(min(node.cpus, node.gpus / gpus) if gpus else node.cpus) for node in nodes()]
-        budget_bytes = memory_gb * 1e9 / max(slots)
-        run_trials(plan, ledger, gpus=gpus, slots=sum(slots), budget_bytes=budget_bytes)
+class Executor(Protocol):
+    def run(self, spec: SearchSpec, queue: TrialQueue) -> None:
+        """Compute the summaries, and then fit the queue's trials until it has none left."""
 
 
-def _default_gpus(job: Job) -> float:
-    most_complex = job.aggregator(len(job.configurations) - 1)
-    wanted = most_complex.complexity[0] >= _FIRST_NETWORK_FAMILY
-    return DEFAULT_GPU_SHARE if wanted and any(node.gpus for node in nodes()) else 0
+def run_search(spec: SearchSpec, cache: FitCache, executor: Executor | None = None) -> Strategy:
+    """Settle every trial that the search needs. Nothing starts if earlier runs have done so."""
+    queue = TrialQueue(strategy_of(spec), cache)
+    if queue.pending():
+        executor = executor or (LocalExecutor() if _is_small(spec, queue) else RayExecutor())
+        executor.run(spec, queue)
+    return queue.strategy
 
 
-def _prepare_summaries(job: Job) -> None:
-    import ray
-
-    summaries = [each for each in dict.fromkeys(job.summaries) if not isinstance(each, Tiles)]
-    if not summaries:
-        return
-    sources = job.all_sources
-    tasks = min(len(sources), _TASKS_PER_CPU * int(sum(node.cpus for node in nodes())))
-    prepare = ray.remote(num_cpus=1)(_prepare)
-    running: list[Any] = [
-        prepare.remote(job.features, summaries, sources[i::tasks]) for i in range(tasks)
-    ]
-
-    def waiting_for() -> str:
-        return silent_storage([job.features.uri]) or no_room(cpus=1) or "a large patient's summary"
-
-    total = len(sources)
-    try:
-        with track("Summarising", total=total, unit="patients", waiting_for=waiting_for) as meter:
-            while running:
-                task: Any = ray.wait(running)[0][0]
-                if (patient := next(task, None)) is None:
-                    running.remove(task)
-                else:
-                    meter.advance(ray.get(patient))
-    finally:
-        for task in running:
-            ray.cancel(task)
+def _is_small(spec: SearchSpec, queue: TrialQueue) -> bool:
+    if os.environ.get("RAY_ADDRESS") or spec.resources.gpus_per_fit or _has_networks(spec):
+        return False
+    width = spec.features.recipe.fold_width
+    return bool(
+        spec.train.sizes.sum() * spec.features.recipe.width <= _MAX_LOCAL_READ_VALUES
+        and queue.remaining * len(spec.train) * spec.draws * width <= _MAX_LOCAL_FIT_VALUES
+    )
 
 
-def _prepare(
-    features: FeatureSet, wanted: Sequence[Summary], sources: Sequence[Source]
+def _has_networks(spec: SearchSpec) -> bool:
+    return spec.aggregator(spec.space[-1]).complexity[0] >= _FIRST_NETWORK_FAMILY
+
+
+class LocalExecutor:
+    def run(self, spec: SearchSpec, queue: TrialQueue) -> None:
+        with track("Summarising", total=len(spec.all_bags), unit="patients") as meter:
+            for done in _summarise(spec.features, spec.summaries, spec.all_bags):
+                meter.advance(done)
+        fitter = Fitter(spec, budget_bytes=spec.resources.memory_gb * 1e9)
+        with track("Fitting", total=queue.remaining, unit="fits") as meter:
+            while trials := queue.pending():
+                for trial in trials:
+                    queue.cache.record(trial, fitter.fit(trial))
+                    meter.advance()
+
+
+class RayExecutor:
+    def run(self, spec: SearchSpec, queue: TrialQueue) -> None:
+        with connected():
+            from eigenslide.training.tuning.ray_tune import run_trials
+
+            if (gpus := spec.resources.gpus_per_fit) is None:
+                usable = _has_networks(spec) and any(node.gpus for node in nodes())
+                gpus = DEFAULT_GPU_SHARE if usable else 0
+            require_resources(cpus=1, gpus=gpus)
+            require_shared_store(spec.features.store_uri)
+            if not all(isinstance(summary, Tiles) for summary in spec.summaries):
+                self._summarise(spec)
+            slots = [int(min(n.cpus, n.gpus / gpus) if gpus else n.cpus) for n in nodes()]
+            budget_bytes = spec.resources.memory_gb * 1e9 / max(slots)
+            run_trials(spec, queue, gpus=gpus, slots=sum(slots), budget_bytes=budget_bytes)
+
+    def _summarise(self, spec: SearchSpec) -> None:
+        import ray
+
+        bags, features = spec.all_bags, spec.features
+        tasks = min(len(bags), _TASKS_PER_CPU * int(sum(node.cpus for node in nodes())))
+        summarise = ray.remote(num_cpus=1)(_summarise)
+        running: list[Any] = [
+            summarise.remote(features, spec.summaries, bags[i::tasks]) for i in range(tasks)
+        ]
+
+        def waiting_for() -> str:
+            return silent_storage([features.uri]) or no_room(cpus=1) or "a large patient's summary"
+
+        try:
+            with track(
+                "Summarising", total=len(bags), unit="patients", waiting_for=waiting_for
+            ) as meter:
+                while running:
+                    task: Any = ray.wait(running)[0][0]
+                    if (patient := next(task, None)) is None:
+                        running.remove(task)
+                    else:
+                        meter.advance(ray.get(patient))
+        finally:
+            for task in running:
+                ray.cancel(task)
+
+
+def _summarise(
+    features: FeatureSet, wanted: Sequence[Summary], bags: Sequence[BagRef]
 ) -> Iterator[int]:
     with threadpool_limits(1), storage_errors():
         summaries = Summaries(features)
-        for source in sources:
-            summaries.prepare(wanted, source)
+        for bag in bags:
+            summaries.prepare([each for each in wanted if not isinstance(each, Tiles)], bag)
             yield 1

@@ -17,40 +17,41 @@ from typing import Any
 import ray
 from ray import cloudpickle, tune
 from ray.exceptions import RayActorError, RayTaskError
-from ray.tune.experiment import Trial
+from ray.tune.experiment import Trial as TuneTrial
 from ray.tune.search import Searcher
 
 from eigenslide.core.errors import EigenslideError, JobError
 from eigenslide.core.progress import Meter, track
 from eigenslide.pipelines.runtime.cluster import silent_storage, state_of_actors
-from eigenslide.training.data.bags import Summaries
-from eigenslide.training.tuning.fits import Fit, Ledger, Outcome, run_fit
-from eigenslide.training.tuning.strategies import Plan, outstanding
+from eigenslide.training.tuning.fits import FitCache, Fitter, Trial
+from eigenslide.training.tuning.spec import SearchSpec
+from eigenslide.training.tuning.strategies import TrialQueue
 
 RETRIES_AFTER_A_CRASH = 2
 _KILLED_FOR_MEMORY = "running low on memory"
 """Of such a kill by Ray, Tune keeps only the text."""
 
 
-def run_trials(plan: Plan, ledger: Ledger, *, gpus: float, slots: int, budget_bytes: float) -> None:
-    """Run the plan's outstanding fits, `slots` at once, and record each as it ends."""
-    shared = ray.put(ledger.job)
+def run_trials(
+    spec: SearchSpec, queue: TrialQueue, *, gpus: float, slots: int, budget_bytes: float
+) -> None:
+    """Run the queue's trials, `slots` at once, and record each as it ends."""
+    shared = ray.put(spec)
 
-    class Fitter(tune.Trainable):
+    class FitActor(tune.Trainable):
         def setup(self, config: dict[str, Any]) -> None:
-            self.job = ray.get(shared)
-            self.summaries = Summaries(self.job.features, budget_bytes=budget_bytes)
+            device = "cuda" if gpus else "cpu"
+            self.fitter = Fitter(ray.get(shared), budget_bytes=budget_bytes, device=device)
 
         def reset_config(self, new_config: dict[str, Any]) -> bool:
             return True
 
         def step(self) -> dict[str, Any]:
-            fit, device = Fit(**self.config), "cuda" if gpus else "cpu"
-            return {"done": True, "outcome": run_fit(self.job, fit, self.summaries, device=device)}
+            return {"done": True, "outcome": self.fitter.fit(self.config["trial"])}
 
     def waiting_for() -> str:
-        return silent_storage([ledger.job.features.uri]) or state_of_actors(
-            Fitter.__name__, cpus=1, gpus=gpus, starting="a worker to start"
+        return silent_storage([spec.features.uri]) or state_of_actors(
+            FitActor.__name__, cpus=1, gpus=gpus, starting="a worker to start"
         )
 
     switches = {
@@ -58,7 +59,7 @@ def run_trials(plan: Plan, ledger: Ledger, *, gpus: float, slots: int, budget_by
         "RAY_AIR_NEW_OUTPUT": "0",
         "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
         "TUNE_DISABLE_SIGINT_HANDLER": "1",
-        # The ledger is what a rerun resumes from, so Tune's own snapshots would be wasted.
+        # The cache is what a rerun resumes from, so Tune's own snapshots would be wasted.
         "TUNE_GLOBAL_CHECKPOINT_S": "1000000",
         "TUNE_MAX_PENDING_TRIALS_PG": str(slots),
     }
@@ -66,67 +67,69 @@ def run_trials(plan: Plan, ledger: Ledger, *, gpus: float, slots: int, budget_by
         _environment(switches),
         _clean_exit(),
         tempfile.TemporaryDirectory(prefix="eigenslide-tune-") as scratch,
-        track(
-            "Fitting", total=plan.total - len(ledger.aurocs), unit="fits", waiting_for=waiting_for
-        ) as meter,
+        track("Fitting", total=queue.remaining, unit="fits", waiting_for=waiting_for) as meter,
     ):
         tune.run(
-            Fitter,
-            search_alg=_PlanSearcher(plan, ledger),
+            FitActor,
+            search_alg=_QueueSearcher(queue),
             num_samples=-1,
-            callbacks=[_Recorder(ledger, meter)],
+            callbacks=[_Recorder(queue.cache, meter)],
             resources_per_trial={"cpu": 1, "gpu": gpus},
             reuse_actors=True,
             max_failures=RETRIES_AFTER_A_CRASH,
             storage_path=scratch,
+            trial_dirname_creator=lambda trial: trial.trial_id,
             verbose=0,
         )
 
 
-class _PlanSearcher(Searcher):
-    def __init__(self, plan: Plan, ledger: Ledger) -> None:
+class _QueueSearcher(Searcher):
+    def __init__(self, queue: TrialQueue) -> None:
         super().__init__()
-        self._plan, self._ledger = plan, ledger
-        self._queue: deque[Fit] = deque()
-        self._started: set[Fit] = set()
+        self._queue = queue
+        self._ready: deque[Trial] = deque()
+        self._started: set[Trial] = set()
 
     def suggest(self, trial_id: str) -> Any:
-        if not self._queue:
-            fits = outstanding(self._plan, self._ledger)
-            if not fits:
+        if not self._ready:
+            if not (pending := self._queue.pending()):
                 return Searcher.FINISHED
-            self._queue.extend(fit for fit in fits if fit not in self._started)
-        if not self._queue:
+            self._ready.extend(trial for trial in pending if trial not in self._started)
+        if not self._ready:
             return None
-        self._started.add(self._queue[0])
-        return self._queue.popleft()._asdict()
+        self._started.add(self._ready[0])
+        return {"trial": self._ready.popleft()}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        """The plan reads the ledger."""
+        """The strategy reads the cache."""
 
     def save(self, checkpoint_path: str) -> None:
-        """The ledger is the only state."""
+        """The cache is the only state."""
 
 
 class _Recorder(tune.Callback):
-    def __init__(self, ledger: Ledger, meter: Meter) -> None:
-        self._ledger, self._meter = ledger, meter
+    def __init__(self, cache: FitCache, meter: Meter) -> None:
+        self._cache, self._meter = cache, meter
 
     def on_trial_result(
-        self, iteration: int, trials: list[Trial], trial: Trial, result: dict[str, Any], **info: Any
+        self,
+        iteration: int,
+        trials: list[TuneTrial],
+        trial: TuneTrial,
+        result: dict[str, Any],
+        **info: Any,
     ) -> None:
         # Taken out, or Tune would hold every fit's weights until the end.
-        outcome: Outcome = result.pop("outcome")
-        self._ledger.record(Fit(**trial.config), outcome)
+        self._cache.record(trial.config["trial"], result.pop("outcome"))
         self._meter.advance()
 
     def on_trial_error(
-        self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
+        self, iteration: int, trials: list[TuneTrial], trial: TuneTrial, **info: Any
     ) -> None:
         error = _last_error(trial)
         if isinstance(error, RayTaskError) and isinstance(error.cause, EigenslideError | OSError):
             raise error.cause
-        name = self._ledger.job.configurations[trial.config["configuration"]].aggregator
+        name = trial.config["trial"].configuration.aggregator
         raise JobError(
             f"a worker failed {RETRIES_AFTER_A_CRASH + 1} times to fit {name!r}: "
             f"{_cause(error, Path(trial.error_file or os.devnull).read_text())}. "
@@ -134,7 +137,7 @@ class _Recorder(tune.Callback):
         )
 
 
-def _last_error(trial: Trial) -> object:
+def _last_error(trial: TuneTrial) -> object:
     """`Trial.get_pickled_error` looks in the storage, where the file arrives only later."""
     file = trial.pickled_error_file
     return cloudpickle.loads(Path(file).read_bytes()) if file else None

@@ -1,170 +1,155 @@
-"""From finished fits to the winning model and its scores. Only here is the test split read."""
+"""From finished trials to the winning model, and the estimate of how it will do."""
 
 from collections.abc import Mapping
 from math import ceil
 
-from eigenslide.core.arrays import Array
+import numpy as np
+
 from eigenslide.core.errors import InputError
-from eigenslide.training.data.cohort import NO_FOLD
+from eigenslide.training.aggregators.registry import Configuration
 from eigenslide.training.data.dataset import Notes
 from eigenslide.training.data.splits import leaves_hospitals_out
-from eigenslide.training.evaluation.score_files import fold_sheet, leaderboard_sheet, score_sheet
-from eigenslide.training.evaluation.scores import Scores, by_hospital, defined
-from eigenslide.training.evaluation.selection import Choice, choose_and_estimate
+from eigenslide.training.evaluation.scores import Scores
+from eigenslide.training.evaluation.selection import choose_and_estimate
 from eigenslide.training.evaluation.shortcuts import shortcuts
-from eigenslide.training.model.held_out import score_held_out
-from eigenslide.training.model.lineage import lineage_of, reference_of
+from eigenslide.training.model.lineage import lineage_of
+from eigenslide.training.model.out_of_distribution import fit_detector
 from eigenslide.training.model.trained import ModelSpec, TrainedModel
-from eigenslide.training.settings import TuneSettings
-from eigenslide.training.tuning.fits import Fit, Ledger
-from eigenslide.training.tuning.results import Findings, Sheet, Trial, Winner
+from eigenslide.training.tasks.base import Decision
+from eigenslide.training.tasks.metrics import defined
+from eigenslide.training.tuning.fits import FitCache, Trial
+from eigenslide.training.tuning.results import LeaderboardRow, SearchResult, SearchSummary, Winner
 from eigenslide.training.tuning.space import varied
-from eigenslide.training.tuning.spec import Problem
+from eigenslide.training.tuning.spec import SearchSpec
 
-NOTABLE_AUROC_LOSS = 0.02
-NOTABLE_HOSPITAL_AUROC = 0.65
-LEAST_SHARE_OF_SMALLEST_BAG, ALWAYS_ENOUGH_TILES = 0.25, 32
-
-
-def trials_of(ledger: Ledger, selection_aurocs: Mapping[int, float]) -> dict[int, Trial]:
-    """By configuration: the complete ones from the best, then those that stopped or failed."""
-    configurations = ledger.job.configurations
-    searched = {a: tuple(varied(configurations, a)) for a in {c.aggregator for c in configurations}}
-    tried = {fit.configuration for fit in ledger.aurocs}
-    return {
-        index: Trial(
-            aggregator=configurations[index].aggregator,
-            settings=configurations[index].settings,
-            searched=searched[configurations[index].aggregator],
-            state="complete"
-            if index in selection_aurocs
-            else "failed"
-            if index in ledger.failures
-            else "stopped early",
-            reason=ledger.failures.get(index, ""),
-            fold_aurocs=[defined(ledger.aurocs[Fit(index, f)]) for f in ledger.folds_done(index)],
-            selection_auroc=selection_aurocs.get(index),
-        )
-        for index in sorted(tried, key=lambda index: (-selection_aurocs.get(index, -1), index))
-    }
+NOTABLE_LOSS = 0.02
+NOTABLE_HOSPITAL_GAIN = 0.15
+MIN_SHARE_OF_SMALLEST_BAG, ALWAYS_ENOUGH_TILES = 0.25, 32
 
 
-def conclude(
-    problem: Problem, ledger: Ledger, settings: TuneSettings
-) -> tuple[TrainedModel, Findings, dict[str, Sheet]]:
-    job, seen, notes = problem.job, problem.seen, problem.notes
-    complete = _complete(ledger, notes)
+def select_best(cache: FitCache, notes: Notes, *, screening_folds: int) -> SearchResult:
+    """Early stopping saw the folds numbered below `screening_folds`."""
+    spec, candidates = cache.spec, cache.out_of_fold()
+    _note_failures(cache, notes, fatal=not candidates)
     choice = choose_and_estimate(
-        [ledger.out_of_fold(index) for index in complete],
-        [job.configurations[index].aggregator for index in complete],
-        seen.patients(job.folds).take(job.folds != NO_FOLD),
-        problem.rule,
-        screening_folds=problem.plan.screening_folds,
-        bootstraps=settings.bootstraps,
-        seed=settings.seed,
+        spec.task,
+        list(candidates.values()),
+        [configuration.aggregator for configuration in candidates],
+        spec.validated,
+        spec.rule,
+        screening_folds=screening_folds,
+        bootstrap=spec.bootstrap,
     )
-    best = complete[choice.winner]
-    spec = ModelSpec(
-        name=settings.model,
-        recipe=job.features.recipe,
-        target=settings.target,
-        classes=seen.cohort.classes,
-        configuration=job.configurations[best],
-        members=job.n_folds,
-        decision=choice.decision,
-        least_tiles=min(ceil(seen.sizes.min() * LEAST_SHARE_OF_SMALLEST_BAG), ALWAYS_ENOUGH_TILES),
-        lineage=lineage_of(seen, job),
-        slide_type=seen.slide_type,
-        grouped_by_tables=seen.grouped_by_tables,
+    best, prior = list(candidates)[choice.winner], choice.decision.prior
+    out_of_fold = choice.decision.apply(candidates[best], spec.validated)
+    cv = Scores(
+        **dict(choice.estimate),
+        method=_method(spec, screening_folds),
+        without_prior=choice.estimate_without_prior if prior else None,
+        hospitals=spec.bootstrap.by_hospital(spec.task, out_of_fold),
+        shortcuts=shortcuts(spec.task, spec.train.patients(), spec.train.sizes, prior),
+        bag_sizes_matched=spec.draws > 1,
     )
-    weights = [ledger.weights(Fit(best, fold)) for fold in range(job.n_folds)]
-    model = TrainedModel(spec, weights, reference_of(seen, job))
-
-    trials = trials_of(ledger, dict(zip(complete, choice.selection_aurocs.tolist(), strict=True)))
-    leaderboard = list(trials.values())
-    sheets = {"folds": fold_sheet(seen, job.folds), "leaderboard": leaderboard_sheet(leaderboard)}
-    cv, sheets["out_of_fold"] = _validation_scores(
-        problem, choice, ledger.out_of_fold(best), settings
-    )
-    _note_harmful_prior(cv, notes)
-    if choice.decision.prior is None and any(problem.rule.priors):
-        column = settings.side_column or settings.prior_column
-        notes.add(f"column {column!r} adds too little to the image, so the model has no prior")
-    if not leaves_hospitals_out(seen, job.folds):
-        _note_telling_hospital(cv, notes)
-    test = None
-    if len(problem.test):
-        held_out = score_held_out(model, job.features, problem.test, settings, notes)
-        test, sheets["test"] = held_out.scores, held_out.whole_bags
-        if test.bag_sizes_matched:
-            sheets["test_sub_bags"] = held_out.judged
-    prior = model.prior.describe() if model.prior else None
-    findings = Findings(
-        winner=Winner(**dict(trials[best]), prior=prior, threshold=model.threshold),
+    _note_doubts(spec, cv, notes)
+    rows = _leaderboard(cache, dict(zip(candidates, choice.selection_scores.tolist(), strict=True)))
+    summary = SearchSummary(
+        task=spec.task.name,
+        winner=Winner(
+            **dict(rows[best]),
+            prior=prior.describe() if prior else None,
+            threshold=choice.decision.threshold,
+        ),
         cv=cv,
-        test=test,
-        classes=seen.cohort.class_counts(),
-        leaderboard=leaderboard,
-        fits_run=ledger.fitted,
-        fits_reused=len(ledger.aurocs) - ledger.fitted,
-        excluded=dict(seen.cohort.excluded),
+        classes=spec.train.counts(),
+        leaderboard=list(rows.values()),
+        fits_run=cache.fitted,
+        fits_reused=len(cache.scores) - cache.fitted,
+        excluded=dict(spec.train.excluded),
         notes=notes,
     )
-    return model, findings, sheets
-
-
-def _complete(ledger: Ledger, notes: Notes) -> list[int]:
-    """The configurations that may be ranked: those with scores for every fold."""
-    job = ledger.job
-    complete = [
-        index
-        for index in range(len(job.configurations))
-        if len(ledger.folds_done(index)) == job.n_folds
-    ]
-    if ledger.failures:
-        index, reason = min(ledger.failures.items())
-        failed = f"{job.configurations[index].aggregator!r} failed, as {reason}"
-        if not complete:
-            raise InputError(f"no configuration could be fitted: {failed}; check --set")
-        notes.add(f"{len(ledger.failures):,} configurations are not ranked; the first, {failed}")
-    return complete
-
-
-def _validation_scores(
-    problem: Problem, choice: Choice, own: Array, settings: TuneSettings
-) -> tuple[Scores, Sheet]:
-    job, seen, screening_folds = problem.job, problem.seen, problem.plan.screening_folds
-    validated = seen.take(job.folds != NO_FOLD)
-    patients, prior = validated.patients(job.folds[job.folds != NO_FOLD]), choice.decision.prior
-    final, image = choice.decision.apply(own, patients)
-    method = "validation split" if job.n_folds == 1 else f"{job.n_folds}-fold cross-validation"
-    if leaves_hospitals_out(seen, job.folds):
-        method += " by hospital"
-    elif len(set(seen.cohort.hospitals or ())) == 1:
-        method += " within one hospital"
-    unseen = f", on the {job.n_folds - screening_folds} folds that early stopping never saw"
-    scores = Scores(
-        **dict(choice.estimate),
-        method=f"bias-corrected {method}{unseen if screening_folds else ''}",
-        without_prior=choice.estimate_without_prior if prior else None,
-        hospitals=by_hospital(final, patients, bootstraps=settings.bootstraps, seed=settings.seed),
-        shortcuts=shortcuts(seen.patients(), seen.sizes, prior, job.n_classes),
-        bag_sizes_matched=job.draws > 1,
+    return SearchResult(
+        spec, summary, _model(cache, best, choice.decision), out_of_fold, candidates
     )
-    return scores, score_sheet(validated, final, image)
 
 
-def _note_harmful_prior(cv: Scores, notes: Notes) -> None:
-    alone = cv.without_prior.auroc if cv.without_prior else None
-    if alone and cv.auroc and cv.auroc < alone - NOTABLE_AUROC_LOSS:
-        notes.add(
-            f"the prior lowers the AUROC from {alone:.2f} to {cv.auroc:.2f}; try --prior none"
+def _model(cache: FitCache, configuration: Configuration, decision: Decision) -> TrainedModel:
+    spec, train = cache.spec, cache.spec.train
+    described = ModelSpec(
+        name=spec.name,
+        recipe=spec.features.recipe,
+        target=spec.target,
+        task=spec.task,
+        configuration=configuration,
+        members=spec.n_folds,
+        decision=decision,
+        least_tiles=min(ceil(train.sizes.min() * MIN_SHARE_OF_SMALLEST_BAG), ALWAYS_ENOUGH_TILES),
+        lineage=lineage_of(train, spec.folds, spec.features),
+        slide_type=train.slide_type,
+        grouped_by_tables=train.grouped_by_tables,
+    )
+    weights = [cache.weights(Trial(configuration, fold)) for fold in range(spec.n_folds)]
+    return TrainedModel(
+        described, weights, fit_detector(train, spec.folds, spec.features, seed=spec.seed)
+    )
+
+
+def _leaderboard(
+    cache: FitCache, selection_scores: Mapping[Configuration, float]
+) -> dict[Configuration, LeaderboardRow]:
+    """The complete configurations from the best, then those that stopped or failed."""
+    space, metric = cache.spec.space, cache.spec.task.main_metric()
+    searched = {name: tuple(varied(space, name)) for name in {each.aggregator for each in space}}
+    rows = {}
+    for each in sorted(cache.tried(), key=lambda each: -selection_scores.get(each, -np.inf)):
+        unfinished = "failed" if each in cache.failures else "stopped early"
+        rows[each] = LeaderboardRow.model_validate(
+            {
+                **dict(each),
+                "searched": searched[each.aggregator],
+                "state": "complete" if each in selection_scores else unfinished,
+                "reason": cache.failures.get(each, ""),
+                "metric": metric,
+                f"fold_{metric}s": list(map(defined, cache.fold_scores(each))),
+                f"selection_{metric}": selection_scores.get(each),
+            }
         )
+    return rows
 
 
-def _note_telling_hospital(cv: Scores, notes: Notes) -> None:
-    if (alone := cv.shortcuts.hospital) and alone >= NOTABLE_HOSPITAL_AUROC:
+def _method(spec: SearchSpec, screening_folds: int) -> str:
+    method = "validation split" if spec.n_folds == 1 else f"{spec.n_folds}-fold cross-validation"
+    if leaves_hospitals_out(spec.train, spec.folds):
+        method += " by hospital"
+    elif len(set(spec.train.hospitals or ())) == 1:
+        method += " within one hospital"
+    if screening_folds:
+        method += f", on the {spec.n_folds - screening_folds} folds that early stopping never saw"
+    return f"bias-corrected {method}"
+
+
+def _note_failures(cache: FitCache, notes: Notes, *, fatal: bool) -> None:
+    if first := next((each for each in cache.tried() if each in cache.failures), None):
+        failed = f"{first.aggregator!r} failed, as {cache.failures[first]}"
+        if fatal:
+            raise InputError(f"no configuration could be fitted: {failed}; check --set")
+        notes.add(f"{len(cache.failures):,} configurations are not ranked; the first, {failed}")
+
+
+def _note_doubts(spec: SearchSpec, cv: Scores, notes: Notes) -> None:
+    title = spec.task.main_title()
+    if cv.without_prior:
+        alone = cv.without_prior.main
+        if alone and cv.main and cv.main < alone - NOTABLE_LOSS:
+            notes.add(
+                f"the prior lowers the {title} from {alone:.2f} to {cv.main:.2f}; try --prior none"
+            )
+    elif prior := next(filter(None, spec.rule.priors), None):
         notes.add(
-            f"hospital alone predicts the label with AUROC {alone:.2f}, so the estimate may not "
+            f"column {prior.column!r} adds too little to the image, so the model has no prior"
+        )
+    alone = None if leaves_hospitals_out(spec.train, spec.folds) else cv.shortcuts.hospital
+    if alone and alone >= spec.task.chance + NOTABLE_HOSPITAL_GAIN:
+        notes.add(
+            f"hospital alone predicts the label with {title} {alone:.2f}, so the estimate may not "
             "hold at a new hospital; folds that keep each hospital whole give one that does"
         )

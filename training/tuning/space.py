@@ -8,30 +8,25 @@ from typing import Any
 
 from eigenslide.core.errors import InputError
 from eigenslide.store.recipe import Recipe
-from eigenslide.training.aggregators import registry
 from eigenslide.training.aggregators.base import Aggregator
-from eigenslide.training.aggregators.registry import Configuration
+from eigenslide.training.aggregators.registry import DEFAULTS, Configuration, aggregator_class
+from eigenslide.training.tasks.base import Task
 
-MOST_CONFIGURATIONS = 5000
+MAX_CONFIGURATIONS = 5000
 
 
 def configurations(
-    names: Sequence[str], chosen: Mapping[str, object], recipe: Recipe, n_classes: int
+    names: Sequence[str], chosen: Mapping[str, object], recipe: Recipe, task: Task
 ) -> list[Configuration]:
     """Each aggregator's grid, with `chosen` values in place of its own, from the simplest."""
-    defaults = {
-        "features": registry.DEFAULT_FOR_FEATURES,
-        "probabilities": registry.DEFAULT_FOR_PROBABILITIES,
-        "pixels": registry.DEFAULT_FOR_PIXELS,
-    }[recipe.holds]
-    kinds = {name: registry.aggregator_class(name) for name in names or defaults}
+    kinds = {name: aggregator_class(name) for name in names or DEFAULTS[recipe.holds]}
     _refuse_mismatches(kinds, recipe)
-    grids = _grids(kinds, chosen, n_classes)
+    grids = _grids(kinds, chosen, task)
     count = sum(math.prod(map(len, grid.values())) for grid in grids.values())
-    if count > MOST_CONFIGURATIONS:
+    if count > MAX_CONFIGURATIONS:
         raise InputError(
             f"these settings make {count:,} configurations, and the limit is "
-            f"{MOST_CONFIGURATIONS:,}; give --set fewer values"
+            f"{MAX_CONFIGURATIONS:,}; give --set fewer values"
         )
     found = {}
     for name, grid in grids.items():
@@ -40,7 +35,7 @@ def configurations(
             for whole in kinds[name].completed(settings, width=recipe.fold_width):
                 configuration = Configuration(aggregator=name, settings=asdict(whole))
                 found[configuration.model_dump_json()] = configuration
-    return sorted(found.values(), key=lambda c: c.build(recipe.fold_width, n_classes).complexity)
+    return sorted(found.values(), key=lambda c: c.build(recipe.fold_width, task).complexity)
 
 
 def varied(configurations: Sequence[Configuration], aggregator: str) -> dict[str, list[Any]]:
@@ -69,7 +64,7 @@ def _refuse_mismatches(kinds: Mapping[str, type[Aggregator[Any]]], recipe: Recip
 
 
 def _grids(
-    kinds: Mapping[str, type[Aggregator[Any]]], chosen: Mapping[str, object], n_classes: int
+    kinds: Mapping[str, type[Aggregator[Any]]], chosen: Mapping[str, object], task: Task
 ) -> dict[str, dict[str, Sequence[object]]]:
     given: dict[str, dict[str, Sequence[object]]] = {name: {} for name in kinds}
     known = {name: [field.name for field in fields(kind.Settings)] for name, kind in kinds.items()}
@@ -83,8 +78,7 @@ def _grids(
         for name in takers:
             given[name][setting] = _values(key, chosen[key])
     return {
-        name: {**kinds[name].search_space(own.keys(), n_classes=n_classes), **own}
-        for name, own in given.items()
+        name: {**kinds[name].search_space(own.keys(), task), **own} for name, own in given.items()
     }
 
 

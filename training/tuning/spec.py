@@ -1,190 +1,125 @@
-"""Turning the options of `tune` into a search, and refusing bad input before any compute."""
+"""What a search is, and building one from the options of `tune`, before any compute."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from eigenslide.core.arrays import Array
-from eigenslide.core.errors import InputError, some_of
-from eigenslide.core.settings import Workspace
+from eigenslide.store.feature_set import FeatureSet
 from eigenslide.store.feature_store import FeatureStore
 from eigenslide.store.recipe import Recipe
-from eigenslide.training.aggregators import registry
-from eigenslide.training.aggregators.registry import Configuration
-from eigenslide.training.cohorts.spellings import number_in, value_key
-from eigenslide.training.data.bags import Source
-from eigenslide.training.data.cohort import NO_FOLD, Cohort, read_cohort
-from eigenslide.training.data.dataset import Notes, Sample, checked_sample
-from eigenslide.training.data.splits import (
-    assign_folds,
-    recalled_folds,
-    set_test_aside,
-    without_val_split,
-)
-from eigenslide.training.registry.models import check_name
-from eigenslide.training.settings import TuneSettings
-from eigenslide.training.tasks.decision import DecisionRule
-from eigenslide.training.tasks.priors import LEFT_FACTOR, Prior, Trend
-from eigenslide.training.tuning.fits import Job
+from eigenslide.training.aggregators.base import Aggregator
+from eigenslide.training.aggregators.registry import DEFAULTS, Configuration
+from eigenslide.training.aggregators.summaries import Summary, merge
+from eigenslide.training.data.bags import BagRef
+from eigenslide.training.data.cohort import NO_FOLD, read_cohort
+from eigenslide.training.data.dataset import Dataset, Notes, checked_dataset
+from eigenslide.training.data.splits import training_folds
+from eigenslide.training.evaluation.scores import Bootstrap
+from eigenslide.training.model.trained import check_model_name
+from eigenslide.training.settings import BagSize, TuneSettings
+from eigenslide.training.tasks.base import DecisionRule, Task
+from eigenslide.training.tasks.predictions import Patients
 from eigenslide.training.tuning.space import configurations
-from eigenslide.training.tuning.strategies import Grid, Halving, Plan
-
-MOST_PRIOR_VALUES = 200
-MAX_NUMBERED_CATEGORIES = 10
 
 SIZE_TEST_LEVEL = 0.05
 STEADY_BAG_TILES = 32
 
 
-def decision_rule(settings: TuneSettings, cohort: Cohort) -> DecisionRule:
-    fixed = [settings.threshold is not None, settings.sensitivity is not None]
-    if all(fixed):
-        raise InputError("--threshold and --sensitivity both set the operating point; pass one")
-    if any(fixed) and len(cohort.classes) > 2:
-        raise InputError(
-            f"a threshold needs two classes, but there are {some_of(cohort.classes)}; "
-            "pass --positive and --negative"
-        )
-    return DecisionRule(_priors(settings, cohort), settings.threshold, settings.sensitivity)
-
-
-def _priors(settings: TuneSettings, cohort: Cohort) -> tuple[Prior | None, ...]:
-    column, sides = settings.side_column or settings.prior_column, bool(settings.side_column)
-    if column is None:
-        if settings.factor or set(settings.prior) - {"none"}:
-            raise InputError("a prior needs a column; pass --side-column or --prior-column")
-        return (None,)
-    values = sorted({value for value in cohort.clinical or () if value})
-    numeric = not settings.factor and _are_numbers(values, column)
-    if len(values) > MOST_PRIOR_VALUES and not numeric:
-        raise InputError(
-            f"column {column!r} has {len(values):,} different values, and a prior takes "
-            f"{MOST_PRIOR_VALUES}; add a column that groups them"
-        )
-    contenders = ("none", "odds", "factors")[: 3 if sides and len(cohort.classes) == 2 else 2]
-    kinds = settings.prior or (("factors",) if settings.factor else contenders)
-    if settings.factor and "factors" not in kinds:
-        raise InputError("--factor has no effect without --prior factors; drop one of them")
-    priors: list[Prior | None] = []
-    for kind in dict.fromkeys(kinds):
-        if kind == "factors":
-            priors += _factor_priors(settings, column, values, len(cohort.classes))
-        elif kind == "odds":
-            trend = Trend() if numeric else None
-            priors.append(Prior(kind="odds", column=column, sides=sides, trend=trend))
-        else:
-            priors.append(None)
-    return tuple(priors)
-
-
-def _are_numbers(values: list[str], column: str) -> bool:
-    """A few different numbers, such as stages, are categories."""
-    words = [value for value in values if number_in(value) is None]
-    numeric = len(values) - len(words) > max(MAX_NUMBERED_CATEGORIES, len(words))
-    if numeric and words:
-        raise InputError(
-            f"column {column!r} holds numbers, but also {some_of(words)}; correct or empty those"
-        )
-    return numeric
-
-
-def _factor_priors(
-    settings: TuneSettings, column: str, values: list[str], n_classes: int
-) -> list[Prior]:
-    if n_classes > 2:
-        raise InputError("factors multiply a positive class's probability; pass --prior odds")
-    spelling = {value_key(v): v for v in (("left", "right") if settings.side_column else values)}
-    if unknown := [value for value in settings.factor if value_key(value) not in spelling]:
-        raise InputError(
-            f"--factor names {some_of(unknown)}, but column {column!r} has "
-            f"{some_of(spelling.values(), most=12)}"
-        )
-    given = {spelling[value_key(value)]: factor for value, factor in settings.factor.items()}
-    if settings.side_column:
-        return [
-            Prior.of_factors(
-                column, {"left": LEFT_FACTOR, "right": beta} | given, sides=True, otherwise=beta
-            )
-            for beta in settings.beta
-        ]
-    if not given:
-        raise InputError(f"--prior factors needs --factor VALUE=FACTOR for values of {column!r}")
-    return [Prior.of_factors(column, dict.fromkeys(values, 1.0) | given, sides=False, otherwise=1)]
+@dataclass(frozen=True)
+class Resources:
+    gpus_per_fit: float | None
+    memory_gb: float
 
 
 @dataclass(frozen=True)
-class Problem:
-    seen: Sample
-    """The patients that the search may see: all but the test split."""
-    test: Sample
-    job: Job
-    plan: Plan
+class SearchSpec:
+    """All that a search depends on. Test patients are no part of it."""
+
+    name: str
+    """Of the model that it makes."""
+    target: str
+    features: FeatureSet
+    train: Dataset
+    bags: Sequence[BagRef]
+    bag_size: BagSize
+    folds: Array
+    """The fold that each patient is held out in. A patient with `NO_FOLD` is only trained on."""
+    space: Sequence[Configuration]
+    """From the simplest."""
+    max_trials: int | None
+    """None tries every configuration on every fold."""
     rule: DecisionRule
-    notes: Notes
-    settings: TuneSettings
+    seed: int
+    bootstrap: Bootstrap
+    resources: Resources
+
+    @property
+    def task(self) -> Task:
+        return self.train.task
+
+    @property
+    def n_folds(self) -> int:
+        return int(self.folds.max()) + 1
+
+    @cached_property
+    def validated(self) -> Patients:
+        """The patients who get an out-of-fold score."""
+        return self.train.patients(self.folds).take(self.folds != NO_FOLD)
+
+    @cached_property
+    def draws(self) -> int:
+        return max(len(bag.draws.sizes) if bag.draws else 1 for bag in self.bags)
+
+    @cached_property
+    def summaries(self) -> list[Summary]:
+        """What is computed from each bag. One PCA serves every count of eigenvectors."""
+        served = merge(self.aggregator(each).summary for each in self.space)
+        return list(dict.fromkeys(served.values()))
+
+    def summary_for(self, aggregator: Aggregator[Any]) -> Summary:
+        need = aggregator.summary
+        return next((each for each in self.summaries if each.serves(need)), need)
+
+    def aggregator(self, configuration: Configuration) -> Aggregator[Any]:
+        return configuration.build(self.features.recipe.fold_width, self.task)
+
+    def bag(self, patient: int, fold: int) -> BagRef:
+        """A patient's tiles as one fold's fit sees them.
+
+        Learned features are comparable only within one network, so all come from the fold's.
+        Learned probabilities are overconfident on a network's own training tiles, so each
+        patient's come from the network that held that patient out.
+        """
+        recipe = self.features.recipe
+        if recipe.folds is None:
+            return self.bags[patient]
+        block = int(self.folds[patient]) if recipe.holds == "probabilities" else fold
+        return replace(self.bags[patient], block=block)
+
+    @cached_property
+    def all_bags(self) -> list[BagRef]:
+        """What any fit reads."""
+        pairs = np.ndindex(len(self.bags), self.n_folds)
+        return list(dict.fromkeys(self.bag(patient, fold) for patient, fold in pairs))
 
 
-def pose(settings: TuneSettings) -> Problem:
-    check_name(settings.model)
-    cohort, notes = read_cohort(settings.labels, settings), Notes()
-    features = FeatureStore(Workspace.of(settings).store_uri).open(settings.features).as_it_is_now()
-    seen, test = set_test_aside(checked_sample(cohort, features, settings, notes))
-    if learned := features.recipe.folds:
-        notes.add(f"the folds are the {learned.count} that these features were trained in")
-        seen = without_val_split(seen, notes)
-        folds = recalled_folds(
-            seen, test, features.recipe, notes, by_hospital=settings.hospital_folds
-        )
-    else:
-        folds = assign_folds(
-            seen,
-            notes,
-            count=settings.folds,
-            by_hospital=settings.hospital_folds,
-            seed=settings.seed,
-        )
-    n_classes = len(cohort.classes)
-    searched = configurations(settings.aggregator, settings.set, features.recipe, n_classes)
-    if _is_fixed_protocol(settings, features.recipe, searched, seen):
-        settings = replace(settings, bag_size="keep")
-    job = Job(
-        features=features,
-        sources=_sources(seen, folds, settings, notes),
-        labels=seen.cohort.labels,
-        folds=folds,
-        n_classes=n_classes,
-        configurations=searched,
-        seed=settings.seed,
+def build_spec(settings: TuneSettings, notes: Notes) -> tuple[SearchSpec, Dataset]:
+    """The search, and the test split, which may be empty."""
+    check_model_name(settings.model)
+    cohort = read_cohort(settings.labels, settings)
+    features = FeatureStore.of(settings).open(settings.features).as_it_is_now()
+    dataset = checked_dataset(cohort, features, settings, notes)
+    train, folds, test = training_folds(dataset, settings, notes, recipe=features.recipe)
+    space = configurations(settings.aggregator, settings.set, features.recipe, cohort.task)
+    fixed = _is_fixed_protocol(settings, features.recipe, space, train)
+    bag_size = "keep" if fixed else settings.bag_size
+    bags, predictive, matched = train.match_sizes(
+        bag_size, level=SIZE_TEST_LEVEL, seed=settings.seed, parts=folds == NO_FOLD
     )
-    plan = Grid(job) if settings.search == "grid" else Halving(job, trials=settings.trials)
-    return Problem(seen, test, job, plan, decision_rule(settings, seen.cohort), notes, settings)
-
-
-def _is_fixed_protocol(
-    settings: TuneSettings, recipe: Recipe, searched: Sequence[Configuration], seen: Sample
-) -> bool:
-    """Whether bag size has no way in, so that a published protocol can keep its whole bags.
-
-    Nothing is selected, the threshold is given, and the model sees only shares of tile
-    probabilities, which are as steady in a large bag as in a very large one.
-    """
-    labels = seen.cohort.labels
-    return (
-        settings.bag_size == "auto"
-        and settings.threshold is not None
-        and recipe.holds == "probabilities"
-        and len(searched) == 1
-        and searched[0].aggregator in registry.DEFAULT_FOR_PROBABILITIES
-        and all(np.median(seen.sizes[labels == c]) >= STEADY_BAG_TILES for c in np.unique(labels))
-    )
-
-
-def _sources(seen: Sample, folds: Array, settings: TuneSettings, notes: Notes) -> list[Source]:
-    """Whole bags, or where their sizes give the label away, sub-bags whose sizes don't."""
-    parts = [part for part in (folds == NO_FOLD, folds != NO_FOLD) if part.any()]
-    predictive = any(seen.take(part).size_predicts_label(level=SIZE_TEST_LEVEL) for part in parts)
-    matched = settings.bag_size == "match" or (predictive and settings.bag_size == "auto")
     if predictive:
         notes.add(
             "bag size predicts the label, so "
@@ -194,4 +129,38 @@ def _sources(seen: Sample, folds: Array, settings: TuneSettings, notes: Notes) -
                 else "compare the winner with bag size alone: bags are kept whole (see --bag-size)"
             )
         )
-    return seen.sources(matched_within=parts if matched else (), seed=settings.seed)
+    spec = SearchSpec(
+        name=settings.model,
+        target=settings.target,
+        features=features,
+        train=train,
+        bags=bags,
+        bag_size=bag_size,
+        folds=folds,
+        space=space,
+        max_trials=settings.trials if settings.search == "optuna" else None,
+        rule=cohort.task.decision_rule(settings, train.clinical or ()),
+        seed=settings.seed,
+        bootstrap=Bootstrap(settings.bootstraps, settings.seed),
+        resources=Resources(settings.gpus_per_fit, settings.memory_gb),
+    )
+    return spec, test
+
+
+def _is_fixed_protocol(
+    settings: TuneSettings, recipe: Recipe, space: Sequence[Configuration], train: Dataset
+) -> bool:
+    """Whether bag size has no way in, so that a published protocol can keep its whole bags.
+
+    Nothing is selected, the threshold is given, and the model sees only shares of tile
+    probabilities, which are as steady in a large bag as in a very large one.
+    """
+    strata = train.strata.codes
+    return (
+        settings.bag_size == "auto"
+        and settings.threshold is not None
+        and recipe.holds == "probabilities"
+        and len(space) == 1
+        and space[0].aggregator in DEFAULTS["probabilities"]
+        and all(np.median(train.sizes[strata == s]) >= STEADY_BAG_TILES for s in np.unique(strata))
+    )

@@ -31,7 +31,7 @@ def test_the_seed_alone_decides_the_weights(name):
 def test_learns_in_emulated_bf16(name, monkeypatch):
     bags, labels, _ = planted_cohort(small(name), 24, seed=0)
     monkeypatch.setattr(arithmetic, "has_native_bf16", lambda device: True)
-    monkeypatch.setattr(arithmetic, "_FEWEST_BF16_ROWS", 1)
+    monkeypatch.setattr(arithmetic, "_MIN_BF16_ROWS", 1)
     mixed, plain = (fit(small(name, epochs=4, precision=p), bags, labels) for p in ("auto", "fp32"))
     summaries = summarise(mixed, bags)
     assert not np.array_equal(mixed.predict(summaries), plain.predict(summaries))

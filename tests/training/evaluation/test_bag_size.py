@@ -10,7 +10,7 @@ from eigenslide.training.evaluation.shortcuts import (
     shortcuts,
     size_predicts_label,
 )
-from eigenslide.training.tasks.metrics import Patients
+from eigenslide.training.tasks.predictions import Patients
 
 LABELS = np.arange(120) % 2
 NOISE = np.random.default_rng(0).integers(10, size=120)

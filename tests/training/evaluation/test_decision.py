@@ -5,13 +5,9 @@ from hypothesis import strategies as st
 from scipy.special import expit
 from sklearn.metrics import f1_score
 
-from eigenslide.training.tasks.decision import (
-    Calibration,
-    DecisionRule,
-    calibrated_threshold,
-    choose_threshold,
-)
-from eigenslide.training.tasks.metrics import Patients
+from eigenslide.training.tasks.base import DecisionRule
+from eigenslide.training.tasks.decision import Calibration, calibrated_threshold, choose_threshold
+from eigenslide.training.tasks.predictions import Patients
 from eigenslide.training.tasks.priors import Prior
 
 

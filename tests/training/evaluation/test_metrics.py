@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest
 from sklearn import metrics as sk
 
-from eigenslide.training.evaluation.scores import with_intervals
-from eigenslide.training.tasks.metrics import Calls, Patients, auroc, measure
+from eigenslide.training.tasks.metrics import auroc
+from eigenslide.training.tasks.predictions import Patients
 
 
 def patients_of(labels):

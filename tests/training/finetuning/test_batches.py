@@ -8,8 +8,8 @@ from labelled_tiles import SIDE_PX, job_on
 from eigenslide.pipelines.embedding.work import SlideRun
 from eigenslide.pipelines.slides import open_slide, plan_tiles, read_tiles, write_synthetic_slide
 from eigenslide.store.recipe import Tiling
-from eigenslide.training.data.splits import set_aside
 from eigenslide.training.finetuning.batches import RANDOM_VALUES, TilePool, augment, batches
+from eigenslide.training.finetuning.finetune import set_aside
 
 
 def read_all(pool, tiles, side_px):

@@ -13,7 +13,7 @@ from eigenslide.core.errors import InputError
 from eigenslide.pipelines.encoders import load_encoder, resolve_encoder
 from eigenslide.pipelines.slides import read_tile_files
 from eigenslide.store import FeatureStore
-from eigenslide.training.tuning.spec import pose
+from eigenslide.training.tuning.spec import build_spec
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_session")]
 
@@ -95,7 +95,7 @@ def test_each_member_sees_only_its_own_networks_features(report, cohort):
     before, after = model.fold_probabilities(tiles), model.fold_probabilities(changed)
     assert np.array_equal(before[0], after[0])
     assert not np.allclose(before[1], after[1])
-    job = pose(settings_for(cohort, features="own")).job
+    job = build_spec(settings_for(cohort, features="own")).job
     assert {job.source(patient, 1).block for patient in range(12)} == {1}
 
 

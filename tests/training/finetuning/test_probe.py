@@ -8,7 +8,7 @@ from tuning_cohorts import search_here, settings_for, shifted_bags, write_cohort
 import eigenslide
 from eigenslide.core.errors import InputError
 from eigenslide.store import FeatureStore, Recipe
-from eigenslide.training.tuning.spec import pose
+from eigenslide.training.tuning.spec import build_spec
 
 LABELS = np.arange(40) % 2
 IDS = [f"a{index:04}" for index in range(40)]
@@ -41,7 +41,7 @@ def test_a_probe_that_memorises_its_patients_scores_chance(tmp_path):
 
 
 def test_every_fit_reads_only_scores_from_the_network_that_held_the_patient_out(probed):
-    job = pose(settings_for(probed)).job
+    job = build_spec(settings_for(probed)).job
     assert {(p, job.source(p, f).block) for p, f in np.ndindex(30, 3)} == set(enumerate(job.folds))
 
 
@@ -71,18 +71,18 @@ def test_test_labels_change_nothing(probed, tmp_path):
 def test_another_division_is_refused(probed, columns, options, message):
     write_table(probed["labels"], **{"patient_id": IDS, "y": LABELS, "split": SPLIT} | columns)
     with pytest.raises(InputError, match=message):
-        pose(settings_for(probed, **options))
+        build_spec(settings_for(probed, **options))
 
 
 def test_patients_that_no_network_saw_join_the_folds(probed):
-    before = pose(settings_for(probed)).job.folds
-    after = pose(settings_for(probed, split_column=None)).job.folds
+    before = build_spec(settings_for(probed)).job.folds
+    after = build_spec(settings_for(probed, split_column=None)).job.folds
     assert np.array_equal(after[:30], before)
     assert np.ptp(np.bincount(after)) <= 2
 
 
 def test_new_ids_and_an_export_hide_nobody(probed, tmp_path):
-    folds = pose(settings_for(probed)).job.folds
+    folds = build_spec(settings_for(probed)).job.folds
     renamed = [f"new{index:04}" for index in range(40)]
     slides = {f"slide-{old}": new for old, new in zip(IDS, renamed, strict=True)}
     FeatureStore(tmp_path / "store").open("p").reassign(slides)
@@ -91,10 +91,10 @@ def test_new_ids_and_an_export_hide_nobody(probed, tmp_path):
     )
     eigenslide.import_features(tmp_path / "out", features="q", workspace=tmp_path)
     write_table(probed["labels"], patient_id=renamed, y=LABELS, split=SPLIT)
-    assert np.array_equal(pose(settings_for(probed, features="q")).job.folds, folds)
+    assert np.array_equal(build_spec(settings_for(probed, features="q")).job.folds, folds)
     write_table(probed["labels"], patient_id=renamed, y=LABELS, split=SPLIT[::-1])
     with pytest.raises(InputError, match="trained on 10 patients of the test split"):
-        pose(settings_for(probed, features="q"))
+        build_spec(settings_for(probed, features="q"))
 
 
 def test_evaluate_refuses_patients_that_only_the_probe_saw(probed, tmp_path):

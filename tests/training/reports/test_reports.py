@@ -11,8 +11,7 @@ from eigenslide.core.settings import Workspace
 from eigenslide.store import FeatureStore, SlideRecord
 from eigenslide.training.registry.client import mlflow_client
 from eigenslide.training.reports.cohort_report import outliers
-from eigenslide.training.reports.figures import roc_within
-from eigenslide.training.tasks.metrics import auroc
+from eigenslide.training.tasks.metrics import auroc, roc_within
 
 MARKUP = "<b>x</b>"
 

@@ -11,7 +11,7 @@ from eigenslide.training.aggregators.summaries import Mean
 from eigenslide.training.data import bags as source_code
 from eigenslide.training.data import bags as summaries
 from eigenslide.training.data.bags import Summaries
-from eigenslide.training.tuning.spec import pose
+from eigenslide.training.tuning.spec import build_spec
 
 LABELS = np.arange(20) % 2
 SUMMARY = """
@@ -35,7 +35,7 @@ def search(tmp_path):
     def run(**more):
         source_code._our_key.cache_clear()
         summaries._loaded_code_key.cache_clear()
-        problem = pose(settings_for(cohort, set={"C": 1}, folds=2, **more))
+        problem = build_spec(settings_for(cohort, set={"C": 1}, folds=2, **more))
         return fit_here(problem, tmp_path / "search")
 
     yield run

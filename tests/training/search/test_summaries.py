@@ -4,15 +4,14 @@ from tuning_cohorts import settings_for, shifted_bags, write_cohort
 from eigenslide.store import FeatureSet
 from eigenslide.training.aggregators.summaries import Components, Tiles
 from eigenslide.training.data.bags import Summaries
-from eigenslide.training.tuning.fits import Fit, run_fit
-from eigenslide.training.tuning.spec import pose
+from eigenslide.training.tuning.spec import build_spec
 
 LABELS = np.arange(20) % 2
 
 
 def job_for(root, **more):
     cohort = write_cohort(root, shifted_bags(LABELS, 5 + 9 * LABELS, shift=1), LABELS)
-    return pose(settings_for(cohort, **more)).job
+    return build_spec(settings_for(cohort, **more)).job
 
 
 def test_a_cohort_beyond_the_budget_streams_to_the_same_fit(tmp_path):
