@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from eigenslide.training.aggregators.abmil import Abmil, AttentionSettings
 from eigenslide.training.aggregators.neural import has_native_bf16
+from eigenslide.training.tasks.classification import Classification
 
 TILES, WIDTH = 4000, 1024
 
@@ -69,7 +70,7 @@ def main() -> None:
     ready = [torch.from_numpy(bag).to(device, torch.float32) for bag in stored]
     targets = torch.from_numpy(labels).to(device, torch.float32)
     settings = AttentionSettings(epochs=3)
-    ours = Abmil(settings, width=WIDTH, n_classes=2)
+    ours = Abmil(settings, width=WIDTH, task=Classification(classes=("0", "1")))
     fits = {
         "plain fp32": lambda: plain_fit(ready, targets, settings),
         "eigenslide": lambda: ours.fit(

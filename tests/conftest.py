@@ -26,9 +26,9 @@ def private_cache(tmp_path_factory):
         os.environ.pop(shared, None)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def ray_session(private_cache):
-    """One embedded Ray for a module's tests that call verbs in this process."""
+    """One embedded Ray for all tests that call verbs in this process."""
     from eigenslide.pipelines.runtime.cluster import connected
 
     with connected():

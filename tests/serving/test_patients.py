@@ -36,6 +36,10 @@ def test_a_model_tuned_with_a_slide_table_scores_patients(tmp_path):
         (p, 2, True) for p in patients
     ]
 
+    write_table(shifted := tmp_path / "shifted.csv", PATIENT=["P01"], FILENAME=["s00"])
+    with pytest.raises(InputError, match="it is of 'P00'"):
+        eigenslide.predict(MODEL, **known, slide_table=shifted)
+
     new = store_slides(tmp_path, "b", {s: s for s in "xyz"}, [1, 1, 0], seed=1)
     with pytest.raises(InputError, match=r"whose slide this is.*--slide-table"):
         eigenslide.predict(MODEL, **new)

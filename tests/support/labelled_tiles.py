@@ -9,7 +9,7 @@ from tuning_cohorts import write_table
 from eigenslide.pipelines.embedding.work import FileRun
 from eigenslide.pipelines.encoders import resolve_encoder
 from eigenslide.training.finetuning.batches import TilePool
-from eigenslide.training.finetuning.job import Job
+from eigenslide.training.finetuning.job import FinetuneConfig, Job
 
 SIDE_PX = 32
 
@@ -38,14 +38,14 @@ def barcode(number):
     return f"TCGA-AA-{number:04}"
 
 
-def job_on(tiles, encoder, folder, **lesson):
+def job_on(tiles, encoder, folder, **config):
     """One fold, in which patients 0 to 7 train and 8 to 11 choose the epoch."""
     files = [sorted(map(str, each.iterdir())) for each in sorted(tiles.glob("p??"))]
     runs = [FileRun(own, np.zeros((len(own), 2), np.int32), None) for own in files]
     patients = np.arange(len(runs))
     return Job(
         backbone=resolve_encoder(encoder).encoding.model_copy(update={"input_px": SIDE_PX}),
-        lesson=replace(Lesson(epochs=3, batch_size=8, learning_rate=3e-3), **lesson),
+        config=replace(FinetuneConfig(epochs=3, batch_size=8, learning_rate=3e-3), **config),
         pool=TilePool(runs, np.array(list(map(len, runs))), patients % 2),
         training=(patients < 8)[None],
         validation=((patients >= 8) & (patients < 12))[None],

@@ -3,6 +3,7 @@
 import numpy as np
 
 from eigenslide.training.aggregators.registry import aggregator_class
+from eigenslide.training.tasks.classification import Classification
 
 WIDTH = 16
 SMALL = {"hidden": 16, "gate": 8, "query": 8, "epochs": 6, "learning_rate": 0.01, "eigenvectors": 3}
@@ -13,7 +14,7 @@ def small(name, *, n_classes=2, **values):
     cls = aggregator_class(name)
     known = {key: value for key, value in SMALL.items() if hasattr(cls.Settings, key)}
     width = WIDTH if cls.takes == "features" else 1 if n_classes == 2 else n_classes
-    return cls(cls.configure(known | values), width=width, n_classes=n_classes)
+    return cls(cls.configure(known | values), width=width, task=classes(n_classes))
 
 
 def planted_bag(model, label, n_tiles, rng):
@@ -49,3 +50,7 @@ def summarise(model, bags):
     for summary in summaries:
         summary.flags.writeable = False
     return summaries
+
+
+def classes(count):
+    return Classification(classes=tuple(map(str, range(count))))

@@ -6,11 +6,16 @@ from pathlib import Path
 import numpy as np
 
 from eigenslide import tune
-from eigenslide.core.settings import values_of
+from eigenslide.core.settings import Workspace, values_of
 from eigenslide.store import FeatureStore, Recipe, SlideRecord
-from eigenslide.training.data.bags import Summaries
+from eigenslide.training.data.dataset import Notes
+from eigenslide.training.model.predictor import Predictor, loose_bag
 from eigenslide.training.settings import TuneSettings
+from eigenslide.training.tune import search
+from eigenslide.training.tuning.executors import LocalExecutor, run_search
+from eigenslide.training.tuning.fits import FitCache, Fitter
 from eigenslide.training.tuning.spec import build_spec
+from eigenslide.training.tuning.strategies import TrialQueue, strategy_of
 
 WIDTH = 8
 RECIPE = Recipe(width=WIDTH, imported={"from": "synthetic"})
@@ -53,26 +58,35 @@ def settings_for(options, **more):
     )
 
 
-def fit_here(problem, folder, *, most=None, pick=0):
-    """Run a plan's fits one after another, taking the outstanding one at `pick` each time."""
-    ledger, summaries = (
-        Ledger(problem.job, folder),
-        Summaries(problem.job.features, budget_bytes=1e9),
-    )
-    while (fits := outstanding(problem.plan, ledger)) and ledger.fitted != most:
-        ledger.record(fits[pick], run_fit(problem.job, fits[pick], summaries))
-    return ledger
+def spec_for(options, **more):
+    return build_spec(settings_for(options, **more), Notes())[0]
+
+
+def fit_here(spec, root, *, most=None, pick=0):
+    """Run up to `most` trials in the workspace `root`, each time the pending one at `pick`."""
+    cache = FitCache(spec, Workspace(Path(root), ""))
+    queue, fitter = TrialQueue(strategy_of(spec), cache), Fitter(spec, budget_bytes=1e9)
+    while (trials := queue.pending()) and cache.fitted != most:
+        cache.record(trials[pick], fitter.fit(trials[pick]))
+    return cache
 
 
 def tune_here(options, **more):
     """`tune` itself, which starts no Ray, because it finds every fit done."""
     settings = settings_for({"report": False, **options, **more})
-    fit_here(build_spec(settings), Path(settings.workspace, "search"))
+    spec, _ = build_spec(settings, Notes(quiet=True))
+    run_search(spec, FitCache(spec, Workspace.of(settings)), LocalExecutor())
     return tune(**values_of(settings, TuneSettings))
 
 
 def search_here(options, **more):
-    """All of `tune` but Ray and MLflow. Returns the model, the findings and the sheets."""
-    settings = settings_for(options, **more)
-    problem = build_spec(settings)
-    return conclude(problem, fit_here(problem, Path(settings.workspace, "search")), settings)
+    """All of `tune` but Ray and MLflow. Returns the model, the summary and the whole result."""
+    settings, notes = settings_for(options, **more), Notes()
+    spec, test = build_spec(settings, notes)
+    run_search(spec, cache := FitCache(spec, Workspace.of(settings)), LocalExecutor())
+    result = search(spec, test, cache, notes)
+    return result.model, result.summary, result
+
+
+def answer(model, tiles, clinical_value=None):
+    return Predictor(model, least_tiles=1).answer(loose_bag(tiles), clinical_value)

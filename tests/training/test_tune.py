@@ -17,10 +17,11 @@ from rich.console import Console
 from sklearn.metrics import f1_score, roc_auc_score
 from tuning_cohorts import (
     WIDTH,
+    answer,
     fit_here,
     search_here,
-    settings_for,
     shifted_bags,
+    spec_for,
     tune_here,
     write_cohort,
 )
@@ -32,7 +33,6 @@ from eigenslide.core.settings import Workspace
 from eigenslide.store import FeatureStore, Recipe
 from eigenslide.training.registry.client import mlflow_client, tracking_uri
 from eigenslide.training.registry.models import load_model
-from eigenslide.training.tuning.spec import build_spec
 
 LABELS = np.arange(60) % 2
 NAMES = np.array(["MSS", "MSI"])
@@ -52,9 +52,10 @@ def study(tmp_path_factory, ray_session):
     split = ["train"] * 40 + ["test"] * 20
     cohort = write_cohort(root, BAGS, NAMES[LABELS], side=SIDES, split=split)
     options = {"side_column": "side", "split_column": "split", "set": {"C": "1,10"}, **cohort}
-    options |= {"model": "m", "aggregator": "mean", "bootstraps": 100}
-    fit_here(build_spec(settings_for(options)), root / "search", most=3)
-    with chdir(elsewhere):
+    options |= {"model": "m", "aggregator": "mean", "bootstraps": 100, "prior": "factors"}
+    fit_here(spec_for(options), root, most=3)
+    with chdir(elsewhere), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("eigenslide.training.tuning.executors._MAX_LOCAL_FIT_VALUES", 0)
         report = tune(**options)
     assert not list(elsewhere.iterdir())
     return SimpleNamespace(root=root, cohort=cohort, options=options, report=report)
@@ -68,11 +69,11 @@ def test_a_resumed_search_on_ray_finds_what_a_plain_one_does(study, tmp_path):
 
 def test_the_registered_weights_give_the_reported_scores(study):
     model = load_model(study.report.model_uri, workspace_at(study.root))
-    scores = [model.score(bag, side) for bag, side in zip(BAGS[40:], SIDES[40:], strict=True)]
+    scores = [answer(model, bag, side) for bag, side in zip(BAGS[40:], SIDES[40:], strict=True)]
     test = study.report.test
     assert test.auroc == pytest.approx(roc_auc_score(LABELS[40:], [s.probability for s in scores]))
     assert test.f1 == pytest.approx(f1_score(LABELS[40:], [s.prediction == "MSI" for s in scores]))
-    left, unknown = model.score(BAGS[0], "left"), model.score(BAGS[0])
+    left, unknown = answer(model, BAGS[0], "left"), answer(model, BAGS[0])
     assert left.probability == pytest.approx(0.1 * left.image_probability)
     assert (left.clinical_absent, unknown.clinical_absent) == (False, True)
     assert model.explain(BAGS[0])[1].shape == (5,)
@@ -104,7 +105,7 @@ def test_mlflow_in_a_new_process_scores_the_stores_own_table(study, tmp_path):
         [sys.executable, "-c", code, tracking_uri(workspace), table], cwd=tmp_path, check=True
     )
     theirs, model = pd.read_csv(tmp_path / "out.csv"), load_model(CHAMPION, workspace)
-    ours = [model.score(bag, None if index else "left") for index, bag in enumerate(BAGS)]
+    ours = [answer(model, bag, None if index else "left") for index, bag in enumerate(BAGS)]
     assert theirs.probability.tolist() == pytest.approx([score.probability for score in ours])
     assert theirs.prediction.tolist() == [score.prediction for score in ours]
 
@@ -123,7 +124,7 @@ def test_a_moved_workspace_loads_its_champion_and_takes_a_challenger(study, tmp_
 def test_a_folder_loads_without_mlflow_and_a_wrong_one_is_refused(study, tmp_path, monkeypatch):
     folder = shutil.copytree(next(study.root.rglob("MLmodel")).parent, tmp_path / "model")
     monkeypatch.setitem(sys.modules, "mlflow", None)
-    assert load_model(str(folder), workspace_at(tmp_path)).classes == ("MSS", "MSI")
+    assert load_model(str(folder), workspace_at(tmp_path)).task.classes == ("MSS", "MSI")
     spec = folder / "artifacts/model.json"
     (folder / "artifacts/weights.safetensors").write_bytes(b"junk")
     with pytest.raises(InputError, match="damaged"):

@@ -20,6 +20,7 @@ from eigenslide.training.aggregators.network import (
     Attended,
     GatedAttention,
     each,
+    full_precision_loss,
     pool,
     shares,
 )
@@ -122,7 +123,7 @@ class _ClusteringAttention(GatedAttention):
         (block,), (target,), (weight,) = map(self.attend, bags), targets, weights
         share = self.settings.clustering_weight
         clustering = weight * self._clustering_loss(*block, int(target.argmax()))
-        own = task.loss(self.classify([block])[None].float(), targets, weights)
+        own = full_precision_loss(task, self.classify([block])[None], targets, weights)
         return torch.lerp(own, clustering, share)
 
     def _clustering_loss(self, logits: Tensor, values: Tensor, label: int) -> Tensor:

@@ -67,6 +67,11 @@ class Network(nn.Module, ABC):
     def loss(self, bags: Sequence[Tensor], task: Task, targets: Tensor, weights: Tensor) -> Tensor:
         """Of one step's patients, each of whom has a single block."""
         outputs = torch.stack([self.forward([rows]) for rows in bags])
+        return full_precision_loss(task, outputs, targets, weights)
+
+
+def full_precision_loss(task: Task, outputs: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+    with torch.autocast(outputs.device.type, enabled=False):
         return task.loss(outputs.float(), targets, weights)
 
 

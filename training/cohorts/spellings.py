@@ -67,12 +67,17 @@ def usual_spellings(cells: Iterable[str]) -> dict[str, str]:
 
 
 def number_in(cell: str) -> float | None:
-    """The number that a cell holds. A bound, such as the `>89` of a masked age, counts as one."""
+    """The number that a cell holds. A bound, such as the `>89` of a masked age, counts as one.
+
+    `1,200` is none, since its comma may mark thousands or decimals.
+    """
     text = unicodedata.normalize("NFKC", cell).replace("\u2212", "-")
     found = re.fullmatch(
         r"[\s<>=≤≥]*([-+]?(\d+[.,]?\d*|\.\d+)(e[-+]?\d\d?)?)\s*[+%]?\s*", text, re.I
     )
-    return float(found[1].replace(",", ".")) if found and len(found[1]) < 100 else None
+    if not found or len(found[1]) > 100 or re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", found[1]):
+        return None
+    return float(found[1].replace(",", "."))
 
 
 def natural_order(text: str) -> list[tuple[int, str]]:

@@ -59,6 +59,8 @@ class Cohort:
     """The user's folds, numbered from 0. Test patients have `NO_FOLD`."""
     excluded: Mapping[str, str] = field(default_factory=dict)
     """The table's other patients, each with the reason."""
+    other_labels: frozenset[str] = frozenset()
+    """Those of them who have a label, but one that the options leave out."""
     slide_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """Each patient's slides, where the tables list them."""
     samples: Mapping[str, frozenset[str]] = field(default_factory=dict)
@@ -146,6 +148,11 @@ def read_cohort(table_uri: str, settings: LabelSettings) -> Cohort:
         splits=None if splits is None else tuple(splits[patient] for patient in ids),
         folds=None if folds is None else np.array([folds[p] for p in ids], dtype=np.int64),
         excluded=dict(sorted(excluded.items())),
+        other_labels=frozenset(
+            patient
+            for patient, rows in everyone.rows.items()
+            if patient not in labels and not all(is_missing(cells[row]) for row in rows)
+        ),
         slide_names=read_slide_names(everyone, settings.slide_table),
         samples=_labelled_samples(patients, cells, samples),
         id_column=everyone.id_column,

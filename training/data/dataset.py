@@ -41,8 +41,8 @@ NEAR = 0.5
 """Bags are near-identical at this share of their distance to the next nearest."""
 MIN_SHARE_ALIKE = 0.05
 
-# A name's parts end at a separator, or where a block's letter follows the case's number.
-_PART_END = re.compile(r"(?<=[^\W_])(?=[\W_])|(?<=\d)(?=[a-z]\d{0,2}$)|$")
+# A name's parts end at a separator, or where a block's or stain's letters follow the case's number.
+_PART_END = re.compile(r"(?<=[^\W_])(?=[\W_])|(?<=\d)(?=[a-z]{1,3}\d{0,2}$)")
 
 Groups = list[list[int]]
 
@@ -141,7 +141,8 @@ def dataset_of(
     for slide_id, reason in joined.slides_left_out.items():
         left_out[reason].append(slide_id)
     for reason, slide_ids in left_out.items():
-        notes.add(f"left out, each as {reason} ({len(slide_ids):,}): {some_of(slide_ids)}")
+        listed = f"({len(slide_ids):,}): {some_of(slide_ids)}"
+        notes.add(f"left out, each as {reason} {listed}; see --slide-type")
     findings = {
         "labelled patients with no slide in the feature set": joined.only_in_table,
         "patients in the feature set with no label": joined.only_in_store,
@@ -225,13 +226,13 @@ def _refuse_slides_as_patients(dataset: Dataset, features: FeatureSet | None) ->
 
 
 def _by_name(rows: Sequence[int], ids: Sequence[str]) -> Iterator[Groups]:
-    """For each number of leading parts, the slides whose names share them."""
-    names = {row: loose_id(ids[row]) for row in rows}
-    ends = {row: [end.start() for end in _PART_END.finditer(name)] for row, name in names.items()}
-    for parts in range(max(map(len, ends.values()), default=0)):
+    """For each number of leading parts, and of trailing ones, the slides whose names share them."""
+    names = {row: _PART_END.split(loose_id(ids[row])) for row in rows}
+    counts = range(1, max(map(len, names.values()), default=0))
+    for shared in [*(slice(count) for count in counts), *(slice(-count, None) for count in counts)]:
         by_stem = defaultdict(list)
-        for row, name in names.items():
-            by_stem[name[: ends[row][min(parts, len(ends[row]) - 1)]]].append(row)
+        for row, parts in names.items():
+            by_stem["".join(parts[shared])].append(row)
         if len(by_stem) >= max(MIN_PATIENTS, len(rows) / MAX_SLIDES_OF_A_PATIENT):
             yield [group for group in by_stem.values() if len(group) > 1]
 

@@ -109,6 +109,13 @@ def with_one_spelling(cohort: Cohort, stored_ids: Collection[str] = ()) -> Cohor
     spellings = defaultdict(list)
     for row, patient in enumerate(cohort.patient_ids):
         spellings[loose_id(patient)].append(row)
+    for other in sorted(cohort.other_labels):
+        for row in spellings.get(loose_id(other), ()):
+            if not all(each in stored_ids for each in (cohort.patient_ids[row], other)):
+                raise InputError(
+                    f"the table's {some_of([cohort.patient_ids[row], other])} are one patient, "
+                    "but have conflicting labels; give them the same value"
+                )
     dropped, names = set[int](), dict(cohort.slide_names)
     for rows in spellings.values():
         rows.sort(key=lambda row: cohort.patient_ids[row] not in stored_ids)

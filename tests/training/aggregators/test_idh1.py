@@ -5,6 +5,7 @@ import pytest
 import safetensors.numpy
 import torch
 from PIL import Image
+from planted_bags import classes
 from sklearn.metrics import roc_auc_score
 
 from eigenslide.core.errors import InputError
@@ -23,7 +24,7 @@ poolings = pytest.mark.parametrize("pooling", ["mean", "max"])
 
 
 def network(tile_px, *, n_classes=2, **values):
-    return Idh1(Idh1.configure(values), width=3 * tile_px**2, n_classes=n_classes)
+    return Idh1(Idh1.configure(values), width=3 * tile_px**2, task=classes(n_classes))
 
 
 def spotted(count, *, seed, n_classes=2, side=24):
@@ -45,7 +46,7 @@ def trained(pooling, n_classes=2):
 
 
 def searched(tile_px, **chosen):
-    found = configurations((), chosen, Recipe(width=3 * tile_px**2, holds="pixels"), 2)
+    found = configurations((), chosen, Recipe(width=3 * tile_px**2, holds="pixels"), classes(2))
     return sorted({(c.settings["patch_px"], c.settings["architecture"]) for c in found})
 
 
@@ -144,7 +145,7 @@ def test_an_impossible_pair_is_refused(tile_px, chosen, message):
 )
 def test_pixels_and_vectors_are_not_taken_for_each_other(name, holds, message):
     with pytest.raises(InputError, match=message):
-        configurations([name], {}, Recipe(width=3072, holds=holds), 2)
+        configurations([name], {}, Recipe(width=3072, holds=holds), classes(2))
 
 
 @pytest.mark.parametrize("patch_px", PAPER_PATCH_PX)

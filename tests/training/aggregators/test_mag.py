@@ -51,7 +51,7 @@ def test_reproduces_the_colorectal_table(real_data, backbone):
         values = {"kernel": row["kernel"], "C": row["C"], "positive_weight": row["weight_msi"]}
         model = fit(small(row["method"], **(values if row["kernel"] else {})), *split("train"))
         scores = model.predict(summarise(model, bags))[:, 1]
-        calls = scores >= model.native_threshold
+        calls = scores >= 0.5
         found = (
             f1_score(labels, calls),
             balanced_accuracy_score(labels, calls),

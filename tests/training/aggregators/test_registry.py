@@ -3,7 +3,7 @@ import sys
 from itertools import pairwise
 
 import pytest
-from planted_bags import small
+from planted_bags import classes, small
 
 from eigenslide.core.errors import InputError
 from eigenslide.training.aggregators.registry import aggregator_class
@@ -65,7 +65,7 @@ def test_a_class_of_the_running_script_is_refused_with_the_fix(monkeypatch):
 def test_vectors_are_refused_where_probabilities_are_needed():
     cls = aggregator_class("mag")
     with pytest.raises(InputError, match="needs tile probabilities"):
-        cls(cls.configure({}), width=384, n_classes=2)
+        cls(cls.configure({}), width=384, task=classes(2))
 
 
 def test_complexity_orders_configurations_across_aggregators():
@@ -80,7 +80,8 @@ import sys
 import numpy as np
 from eigenslide.training.aggregators.registry import aggregator_class
 cls = aggregator_class("mean")
-model = cls(cls.configure({}), width=3, n_classes=2)
+from eigenslide.training.tasks.classification import Classification
+model = cls(cls.configure({}), width=3, task=Classification(classes=("a", "b")))
 model.load_state({"slopes": np.ones((2, 3)), "intercepts": np.zeros(2)})
 model.predict([model.summary.compute(np.ones((4, 3)))])
 assert not {"torch", "sklearn"} & set(sys.modules)

@@ -6,14 +6,13 @@ import numpy as np
 import psutil
 import pytest
 from labelled_tiles import SIDE_PX, barcode
-from tuning_cohorts import search_here, settings_for
+from tuning_cohorts import search_here, spec_for
 
 import eigenslide
 from eigenslide.core.errors import InputError
 from eigenslide.pipelines.encoders import load_encoder, resolve_encoder
 from eigenslide.pipelines.slides import read_tile_files
 from eigenslide.store import FeatureStore
-from eigenslide.training.tuning.spec import build_spec
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_session")]
 
@@ -87,16 +86,16 @@ def test_a_rerun_repeats_nothing_and_other_settings_are_refused(report, finetune
 
 
 def test_each_member_sees_only_its_own_networks_features(report, cohort):
-    model, findings, _ = search_here(cohort, features="own")
-    assert findings.test.auroc == 1
+    model, summary, _ = search_here(cohort, features="own")
+    assert summary.test.auroc == 1
     tiles = FeatureStore(cohort["workspace"] / "store").open("own").bag(barcode(13)).features
     changed = tiles.copy()
     changed[:, model.recipe.block(1)] = 0
     before, after = model.fold_probabilities(tiles), model.fold_probabilities(changed)
     assert np.array_equal(before[0], after[0])
     assert not np.allclose(before[1], after[1])
-    job = build_spec(settings_for(cohort, features="own")).job
-    assert {job.source(patient, 1).block for patient in range(12)} == {1}
+    spec = spec_for(cohort, features="own")
+    assert {spec.bag(patient, 1).block for patient in range(12)} == {1}
 
 
 def test_the_weights_remember_under_any_name(report, cohort, labelled_tiles, tmp_path):

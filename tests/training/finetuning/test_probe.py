@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
-from tuning_cohorts import search_here, settings_for, shifted_bags, write_cohort, write_table
+from tuning_cohorts import search_here, shifted_bags, spec_for, write_cohort, write_table
 
 import eigenslide
 from eigenslide.core.errors import InputError
 from eigenslide.store import FeatureStore, Recipe
-from eigenslide.training.tuning.spec import build_spec
 
 LABELS = np.arange(40) % 2
 IDS = [f"a{index:04}" for index in range(40)]
@@ -23,9 +22,9 @@ def probed(tmp_path):
 
 
 def test_a_probe_finds_a_signal_and_mag_is_tuned_in_its_folds(probed):
-    model, findings, _ = search_here(probed, aggregator="mag", set={"bins": 5, "C": 1})
+    model, summary, _ = search_here(probed, aggregator="mag", set={"bins": 5, "C": 1})
     assert model.spec.members == 3
-    assert min(findings.cv.auroc, findings.test.auroc) > 0.85
+    assert min(summary.cv.auroc, summary.test.auroc) > 0.85
 
 
 def test_a_probe_that_memorises_its_patients_scores_chance(tmp_path):
@@ -36,13 +35,13 @@ def test_a_probe_that_memorises_its_patients_scores_chance(tmp_path):
     stored = FeatureStore(tmp_path / "store").open("p")
     assert roc_auc_score(labels, [stored.bag(p).features.mean() for p in stored.patients()]) > 0.95
     for aggregator in ("averaging", "mag", "mean"):
-        _, findings, _ = search_here(options, features="p", aggregator=aggregator, folds=4, seed=9)
-        assert findings.cv.auroc < 0.68
+        _, summary, _ = search_here(options, features="p", aggregator=aggregator, folds=4, seed=9)
+        assert summary.cv.auroc < 0.68
 
 
 def test_every_fit_reads_only_scores_from_the_network_that_held_the_patient_out(probed):
-    job = build_spec(settings_for(probed)).job
-    assert {(p, job.source(p, f).block) for p, f in np.ndindex(30, 3)} == set(enumerate(job.folds))
+    spec = spec_for(probed)
+    assert {(p, spec.bag(p, f).block) for p, f in np.ndindex(30, 3)} == set(enumerate(spec.folds))
 
 
 def test_test_labels_change_nothing(probed, tmp_path):
@@ -71,18 +70,18 @@ def test_test_labels_change_nothing(probed, tmp_path):
 def test_another_division_is_refused(probed, columns, options, message):
     write_table(probed["labels"], **{"patient_id": IDS, "y": LABELS, "split": SPLIT} | columns)
     with pytest.raises(InputError, match=message):
-        build_spec(settings_for(probed, **options))
+        spec_for(probed, **options)
 
 
 def test_patients_that_no_network_saw_join_the_folds(probed):
-    before = build_spec(settings_for(probed)).job.folds
-    after = build_spec(settings_for(probed, split_column=None)).job.folds
+    before = spec_for(probed).folds
+    after = spec_for(probed, split_column=None).folds
     assert np.array_equal(after[:30], before)
     assert np.ptp(np.bincount(after)) <= 2
 
 
 def test_new_ids_and_an_export_hide_nobody(probed, tmp_path):
-    folds = build_spec(settings_for(probed)).job.folds
+    folds = spec_for(probed).folds
     renamed = [f"new{index:04}" for index in range(40)]
     slides = {f"slide-{old}": new for old, new in zip(IDS, renamed, strict=True)}
     FeatureStore(tmp_path / "store").open("p").reassign(slides)
@@ -91,10 +90,10 @@ def test_new_ids_and_an_export_hide_nobody(probed, tmp_path):
     )
     eigenslide.import_features(tmp_path / "out", features="q", workspace=tmp_path)
     write_table(probed["labels"], patient_id=renamed, y=LABELS, split=SPLIT)
-    assert np.array_equal(build_spec(settings_for(probed, features="q")).job.folds, folds)
+    assert np.array_equal(spec_for(probed, features="q").folds, folds)
     write_table(probed["labels"], patient_id=renamed, y=LABELS, split=SPLIT[::-1])
     with pytest.raises(InputError, match="trained on 10 patients of the test split"):
-        build_spec(settings_for(probed, features="q"))
+        spec_for(probed, features="q")
 
 
 def test_evaluate_refuses_patients_that_only_the_probe_saw(probed, tmp_path):
@@ -113,6 +112,6 @@ def test_three_classes_and_a_val_split(tmp_path):
     options = write_cohort(tmp_path, shifted_bags(labels, 5, shift=2), labels, split=split)
     eigenslide.probe(**options, split_column="split", folds=3)
     options |= {"features": "a-probabilities", "split_column": "split"}
-    model, findings, _ = search_here(options, aggregator="averaging")
-    assert (model.recipe.width, findings.cv.patients) == (9, 45)
-    assert findings.cv.auroc > 0.9
+    model, summary, _ = search_here(options, aggregator="averaging")
+    assert (model.recipe.width, summary.cv.patients) == (9, 45)
+    assert summary.cv.auroc > 0.9

@@ -6,7 +6,12 @@ from scipy.special import expit
 from sklearn.metrics import f1_score
 
 from eigenslide.training.tasks.base import DecisionRule
-from eigenslide.training.tasks.decision import Calibration, calibrated_threshold, choose_threshold
+from eigenslide.training.tasks.decision import (
+    Calibration,
+    ClassDecision,
+    calibrated_threshold,
+    choose_threshold,
+)
 from eigenslide.training.tasks.predictions import Patients
 from eigenslide.training.tasks.priors import Prior
 
@@ -61,14 +66,12 @@ def test_learned_odds_stay_calibrated_within_each_value():
     rng = np.random.default_rng(0)
     logits, value = rng.normal(size=4000), np.arange(4000) % 2
     labels = (rng.random(4000) < expit(logits + 2 * value - 1.5)).astype(int)
-    patients = Patients(labels, 0 * labels, value, ("a", "b"))
+    patients = Patients.of(labels, clinical=["ab"[v] for v in value])
     rule = DecisionRule((None, Prior(kind="odds", column="c", sides=False)))
     own = two_class(expit(logits))
-    final, _ = rule.fit(own, patients, np.ones(4000)).apply(own, patients)
+    final = ClassDecision.fit(rule, own, patients, np.ones(4000)).apply(own, patients)
     for group in (value == 0, value == 1):
-        assert final.probabilities[group, 0, 1].mean() == pytest.approx(
-            labels[group].mean(), abs=0.01
-        )
+        assert final.scores[group, 0, 1].mean() == pytest.approx(labels[group].mean(), abs=0.01)
 
 
 def test_patients_without_weight_have_no_say():
@@ -77,7 +80,7 @@ def test_patients_without_weight_have_no_say():
     rule = DecisionRule((Prior(kind="odds", column="c", sides=False),))
     labels, value = np.arange(60) % 2, rng.integers(2, size=60)
     decisions = [
-        rule.fit(own, Patients(y, 0 * y, value, ("a", "b")), weights)
+        ClassDecision.fit(rule, own, Patients.of(y, clinical=["ab"[v] for v in value]), weights)
         for y in (labels, np.where(weights, labels, 1 - labels))
     ]
     assert decisions[0] == decisions[1]

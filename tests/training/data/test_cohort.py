@@ -23,9 +23,9 @@ def labelled(*labels):
 def test_ids_stay_apart_and_sorted_with_their_labels(read):
     cohort = read("id,y / NA,1 / 7,0 / 007,1 / 1e5,0 /  O'Neil ,0")
     assert cohort.patient_ids == ("007", "1e5", "7", "NA", "O'Neil")
-    assert cohort.labels.tolist() == [1, 0, 0, 1, 0]
+    assert cohort.targets.tolist() == [1, 0, 0, 1, 0]
     assert cohort.take([3, 1]).patient_ids == ("NA", "1e5")
-    assert cohort.take(cohort.labels == 1).patient_ids == ("007", "NA")
+    assert cohort.take(cohort.targets == 1).patient_ids == ("007", "NA")
 
 
 @pytest.mark.parametrize("marker", ["", "NA", "n/a", "[Not Available]", "#N/A", "None", "'--", "-"])
@@ -54,7 +54,7 @@ def test_a_missing_label_leaves_its_patient_out(read, marker):
     ],
 )
 def test_classes_end_with_the_positive_one(read, labels, options, counts):
-    assert list(read(labelled(*labels), **options).class_counts().items()) == list(counts.items())
+    assert list(read(labelled(*labels), **options).counts().items()) == list(counts.items())
 
 
 @pytest.mark.parametrize("value", ["not sequenced", "non-informative", "no tissue", "-1"])
@@ -65,7 +65,7 @@ def test_a_value_that_only_sounds_negative_is_not_pooled(read, value):
 
 def test_a_denial_of_the_positive_class_is_pooled_and_a_failed_test_is_left_out(read):
     cohort = read(labelled("V600E", "WT", "non-V600E", "Not assessable"), positive="V600E")
-    assert cohort.class_counts() == {"WT or non-V600E": 2, "V600E": 1}
+    assert cohort.counts() == {"WT or non-V600E": 2, "V600E": 1}
 
 
 def test_choices_are_stated(read):
@@ -76,7 +76,7 @@ def test_choices_are_stated(read):
 
 def test_test_labels_do_not_choose_the_positive_class(read):
     text = "id,y,s / 1,a,train / 2,b,train / 3,b,val / 4,a,test / 5,a,test"
-    assert read(text, split_column="s").classes == ("b", "a")
+    assert read(text, split_column="s").task.classes == ("b", "a")
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_clinical_values_are_found_under_the_stores_spelling(tmp_path):
 )
 def test_published_tables(real_data, name, options, counts):
     cohort = read_cohort(str(real_data / "clinical" / name), LabelSettings(**options))
-    assert list(cohort.class_counts().values()) == counts
+    assert list(cohort.counts().values()) == counts
     codes = tuple(patient[5:7] for patient in cohort.patient_ids)
     assert (
         "MD Anderson Cancer Center" in cohort.hospitals

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from sklearn.metrics import f1_score, roc_auc_score
-from tuning_cohorts import WIDTH, search_here, shifted_bags, write_cohort
+from tuning_cohorts import WIDTH, answer, search_here, shifted_bags, write_cohort
 
 from eigenslide.core.errors import InputError
 from eigenslide.store import Recipe
@@ -18,13 +18,13 @@ TEMPTED = {"aggregator": ("mean", "max"), "set": {"C": 10}}
 
 def covers_chance(scores):
     low, high = scores.intervals["auroc"]
-    return low < 0.5 < high
+    return low < 0.5 < high < low + 4 / np.sqrt(scores.patients)
 
 
 def auroc_on_new_patients(model, *, shift):
     labels = np.arange(200) % 2
     bags = shifted_bags(labels, 30, shift=shift, seed=99)
-    return roc_auc_score(labels, [model.score(bag).probability for bag in bags])
+    return roc_auc_score(labels, [answer(model, bag).probability for bag in bags])
 
 
 def test_a_bag_size_that_encodes_the_label_is_reported_as_chance(tmp_path):
@@ -105,12 +105,14 @@ def test_a_numeric_prior_column_is_a_trend(tmp_path):
     cohort = write_cohort(tmp_path, shifted_bags(labels, 2, shift=0), labels, age=ages)
     model, found, _ = search_here(cohort, prior_column="age", set={"C": 1})
     assert found.cv.auroc > 0.8
-    scores = [model.score(np.zeros((1, WIDTH)), age) for age in ("41", "60.77", "79", "500", "NA")]
+    scores = [
+        answer(model, np.zeros((1, WIDTH)), age) for age in ("41", "60.77", "79", "500", "NA")
+    ]
     assert scores[0].probability < 0.1 < scores[1].probability < 0.9 < scores[2].probability
-    assert scores[3].probability == model.score(np.zeros((1, WIDTH)), "120").probability
+    assert scores[3].probability == answer(model, np.zeros((1, WIDTH)), "120").probability
     assert [score.clinical_absent for score in scores] == [False] * 4 + [True]
     with pytest.raises(InputError, match="as a number, not 'old'"):
-        model.score(np.zeros((1, WIDTH)), "old")
+        answer(model, np.zeros((1, WIDTH)), "old")
 
 
 @pytest.mark.parametrize(("aggregator", "shift"), [("constant", 0), ("mean", 9)])
@@ -190,10 +192,10 @@ def test_three_classes_with_learned_odds(tmp_path):
     cohort = write_cohort(tmp_path, shifted_bags(labels, 4, shift=0.6), labels, stage=stage)
     model, found, _ = search_here(cohort, prior_column="stage", set={"C": 1})
     assert found.cv.auroc > found.cv.without_prior.auroc > 0.6
-    score = model.score(np.zeros((1, WIDTH)), "2.0")
+    score = answer(model, np.zeros((1, WIDTH)), "2.0")
     assert (score.prediction, score.clinical_absent, model.threshold) == ("2", False, None)
     assert sum(score.probabilities.values()) == pytest.approx(1)
-    assert model.score(np.zeros((1, WIDTH)), "9").clinical_absent
+    assert answer(model, np.zeros((1, WIDTH)), "9").clinical_absent
 
 
 def test_bags_of_any_size_and_order(tmp_path):
@@ -204,8 +206,8 @@ def test_bags_of_any_size_and_order(tmp_path):
     model, found, _ = search_here(cohort, aggregator="anchored", set=small, folds=2)
     assert found.cv.patients == 20
     for bag in bags[:5]:
-        assert model.score(bag[::-1]).probability == pytest.approx(
-            model.score(bag).probability, abs=1e-5
+        assert answer(model, bag[::-1]).probability == pytest.approx(
+            answer(model, bag).probability, abs=1e-5
         )
 
 

@@ -2,11 +2,10 @@
 
 import numpy as np
 import pytest
-from tuning_cohorts import search_here, settings_for, write_table
+from tuning_cohorts import search_here, spec_for, write_table
 
 from eigenslide.core.errors import InputError
 from eigenslide.store import FeatureStore, Recipe, SlideRecord
-from eigenslide.training.tuning.spec import build_spec
 
 WIDTH = 64
 LABELS = np.random.default_rng(0).permutation(30) % 2
@@ -45,6 +44,8 @@ def opaque(patient, n):
         (telling, {"likeness": 0}, "names"),
         (lambda p, n: f"S21-{p:04}-{'ABC'[n % 3]}1 HE", {"likeness": 0}, "names"),
         (lambda p, n: f"case{p}{'abc'[n % 3]}", {"likeness": 0}, "names"),
+        (lambda p, n: f"P{p:02}HE{n % 3}", {"likeness": 0}, "names"),
+        (lambda p, n: f"S{n % 3}_P{p:02}", {"likeness": 0}, "names"),
         (opaque, {"likeness": 1}, "near-identical bags"),
         (opaque, {"likeness": 1, "each": [3] * 4 + [1] * 26}, "near-identical bags"),
         (telling, {"likeness": 1, "id_column": "patient_id"}, "near-identical bags"),
@@ -53,16 +54,16 @@ def opaque(patient, n):
 def test_several_slides_of_one_patient_are_noticed(tmp_path, name, options, evidence):
     cohort = by_slide(tmp_path, name, **options)
     with pytest.raises(InputError, match=f"but {evidence} suggest.*--slide-table"):
-        build_spec(settings_for(cohort))
-    assert len(build_spec(settings_for(cohort, slides_are_patients=True)).seen) > 30
-    assert len(build_spec(settings_for(cohort, labels=tmp_path / "slides.csv")).seen) == 30
+        spec_for(cohort)
+    assert len(spec_for(cohort, slides_are_patients=True).train) > 30
+    assert len(spec_for(cohort, labels=tmp_path / "slides.csv").train) == 30
 
 
 @pytest.mark.parametrize(
     "name", [opaque, lambda p, n: f"site{p % 6}_{n}", lambda p, n: f"{'tn'[LABELS[p]]}_{n}"]
 )
 def test_one_slide_a_patient_passes(tmp_path, name):
-    assert len(build_spec(settings_for(by_slide(tmp_path, name, likeness=1, each=1))).seen) == 30
+    assert len(spec_for(by_slide(tmp_path, name, likeness=1, each=1)).train) == 30
 
 
 def test_the_leak_is_real_and_the_grouping_closes_it(tmp_path):
@@ -85,4 +86,4 @@ def test_real_patients_of_one_hospital_are_not_taken_for_one(real_data, tmp_path
     ids, labels = [f"s{n}" for n in range(len(bags))], table[target].fillna("")[list(bags)]
     write_table(tmp_path / "y.csv", slide_id=ids, y=labels)
     cohort = {"workspace": tmp_path, "features": "a", "labels": tmp_path / "y.csv", "target": "y"}
-    assert len(build_spec(settings_for(cohort)).seen) > 400
+    assert len(spec_for(cohort).train) > 400

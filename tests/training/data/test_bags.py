@@ -4,14 +4,12 @@ import sys
 
 import numpy as np
 import pytest
-from tuning_cohorts import fit_here, settings_for, shifted_bags, write_cohort
+from tuning_cohorts import fit_here, shifted_bags, spec_for, write_cohort
 
 import eigenslide
 from eigenslide.training.aggregators.summaries import Mean
-from eigenslide.training.data import bags as source_code
-from eigenslide.training.data import bags as summaries
+from eigenslide.training.data import bags
 from eigenslide.training.data.bags import Summaries
-from eigenslide.training.tuning.spec import build_spec
 
 LABELS = np.arange(20) % 2
 SUMMARY = """
@@ -33,22 +31,25 @@ def search(tmp_path):
     cohort = write_cohort(tmp_path, shifted_bags(LABELS, 5, shift=1), LABELS)
 
     def run(**more):
-        source_code._our_key.cache_clear()
-        summaries._loaded_code_key.cache_clear()
-        problem = build_spec(settings_for(cohort, set={"C": 1}, folds=2, **more))
-        return fit_here(problem, tmp_path / "search")
+        bags._our_key.cache_clear()
+        bags._loaded_code_key.cache_clear()
+        spec = spec_for(cohort, set={"C": 1}, folds=2, **more)
+        return fit_here(spec, tmp_path)
 
     yield run
-    source_code._our_key.cache_clear()
-    summaries._loaded_code_key.cache_clear()
+    bags._our_key.cache_clear()
+    bags._loaded_code_key.cache_clear()
 
 
-@pytest.mark.parametrize("file", ["aggregators/loop.py", "aggregators/summaries.py"])
+@pytest.mark.parametrize(
+    "file", ["aggregators/neural.py", "aggregators/summaries.py", "tasks/classification.py"]
+)
 def test_an_edit_to_our_code_outdates_fits_and_summaries(search, tmp_path, monkeypatch, file):
-    copy = shutil.copytree(source_code._TRAINING, tmp_path / "training")
+    copy = shutil.copytree(bags._TRAINING, tmp_path / "training")
+    shutil.copytree(bags._TRAINING / "../core", tmp_path / "core")
     assert search().fitted == 2
     first = set(tmp_path.rglob("*.npy"))
-    monkeypatch.setattr(source_code, "_TRAINING", copy)
+    monkeypatch.setattr(bags, "_TRAINING", copy)
     assert search().fitted == 0
 
     (copy / file).write_text((copy / file).read_text() + "EDITED = True\n")
@@ -68,16 +69,16 @@ def test_an_edit_to_a_users_summary_outdates_it_and_its_fits(search, tmp_path, m
     for factor in (1, 20):
         (tmp_path / "lab_summary.py").write_text(SUMMARY.format(factor))
         importlib.invalidate_caches()
-        ledger = search(aggregator="lab_aggregator:Ours")
+        cache = search(aggregator="lab_aggregator:Ours")
         del sys.modules["lab_summary"], sys.modules["lab_aggregator"]
-        job, stored = ledger.job, Summaries(ledger.job.features)
-        ours, plain = (stored.of(each, job.sources[0])[0] for each in (job.summaries[0], Mean()))
-        assert ledger.fitted == 2
+        spec, stored = cache.spec, Summaries(cache.spec.features)
+        ours, plain = (stored.of(each, spec.bags[0])[0] for each in (spec.summaries[0], Mean()))
+        assert cache.fitted == 2
         assert ours == pytest.approx(factor * plain)
 
 
 def test_clean_keeps_one_version_of_each_summary_and_none_without_a_version(search, tmp_path):
-    derived, slides = search().job.features.derived, ["slide-a0000"]
+    derived, slides = search().spec.features.derived, ["slide-a0000"]
     other = derived.made_by("other", "1")
     for each in (derived, other):
         each.put("key", slides, np.arange(3))

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from planted_bags import classes
 from scipy.stats import ks_2samp
 
 from eigenslide.training.evaluation.shortcuts import (
@@ -21,7 +22,7 @@ IN_THE_MIDDLE = 5 + NOISE + np.where(LABELS, 20, 40 * (np.arange(120) % 4 == 0))
 @pytest.mark.parametrize("sizes", [LARGER, IN_THE_MIDDLE], ids=["larger", "in the middle"])
 def test_a_telling_size_is_noticed_reported_and_matched_away(sizes):
     assert size_predicts_label(sizes, LABELS, level=0.01)
-    assert shortcuts(Patients(LABELS, 0 * LABELS, 0 * LABELS), sizes, None, 2).bag_size > 0.9
+    assert shortcuts(classes(2), Patients.of(LABELS), sizes, None).bag_size > 0.9
     matched = np.array([d.sizes for d in matched_draws(sizes, LABELS, draws=8, seed=0)])
     assert ks_2samp(matched[LABELS == 0].ravel(), matched[LABELS == 1].ravel()).statistic < 0.03
 

@@ -40,7 +40,7 @@ def test_everyone_is_accounted_for(joined):
         slide("unlabelled"),
     )
     assert result.slides == {"P1": ("a", "b"), "P2": ("P2",)}
-    assert (result.cohort.patient_ids, result.cohort.labels.tolist()) == (("P1", "P2"), [1, 0])
+    assert (result.cohort.patient_ids, result.cohort.targets.tolist()) == (("P1", "P2"), [1, 0])
     assert result.only_in_table == ("7",)
     assert result.only_in_store == ("007", "unlabelled")
     assert result.without_tiles == {"blank": "no tissue"}
@@ -118,7 +118,7 @@ def test_two_spellings_of_a_case_list_one_patients_slides(joined):
 
 
 def test_ids_that_the_store_keeps_apart_are_two_patients(joined):
-    assert joined("id,y / AB,1 / ab,0", slide("AB"), slide("ab")).cohort.labels.tolist() == [1, 0]
+    assert joined("id,y / AB,1 / ab,0", slide("AB"), slide("ab")).cohort.targets.tolist() == [1, 0]
 
 
 KINDS = {"DX": "01Z-00-DX1", "TS": "01A-01-TS1", "normal": "11A-01-BS1", "spread": "06Z-00-DX1"}
@@ -165,7 +165,7 @@ def test_a_samples_label_covers_that_sample_alone(joined, header):
     ]
     result = joined(" / ".join([header, *rows]), *tcga("DX spread", "DX", "DX normal", "DX normal"))
     assert kinds_in(result) == {0: ["DX"], 2: ["normal"], 3: ["DX"]}
-    assert result.cohort.labels.tolist() == [1, 0, 1]
+    assert result.cohort.targets.tolist() == [1, 0, 1]
     assert "another sample" in result.without_tiles["TCGA-ZZ-0001"]
 
 
@@ -178,3 +178,10 @@ def test_slides_barcodes_give_the_hospital_of_a_case_with_another_id(joined):
     records = slide("TCGA-AA-0001-01Z-00-DX1"), slide("TCGA-BB-0002-01Z-00-DX1")
     table = f"case_id,slide_id,y / x,{records[0].slide_id},1 / z,{records[1].slide_id},0"
     assert joined(table, *records).cohort.hospitals == ("AA", "BB")
+
+
+def test_a_spelling_whose_label_is_left_out_still_conflicts(joined):
+    table, options = "id,y / P1,b / p1,c / P2,a", {"positive": "a", "negative": "b"}
+    with pytest.raises(InputError, match="conflicting labels"):
+        joined(table, slide("P1"), slide("P2"), **options)
+    assert len(joined(table, slide("P1"), slide("p1"), slide("P2"), **options).cohort) == 2

@@ -1,0 +1,46 @@
+import numpy as np
+from tuning_cohorts import fit_here, shifted_bags, spec_for, write_cohort
+
+from eigenslide.store import FeatureSet
+from eigenslide.training.aggregators.summaries import Components, Tiles
+from eigenslide.training.data.bags import Summaries
+from eigenslide.training.tuning.fits import Fitter, Trial
+
+LABELS = np.arange(20) % 2
+
+
+def cohort_in(root, seed=0):
+    return write_cohort(root, shifted_bags(LABELS, 5 + 9 * LABELS, shift=1, seed=seed), LABELS)
+
+
+def test_a_cohort_beyond_the_budget_streams_to_the_same_fit(tmp_path):
+    spec = spec_for(cohort_in(tmp_path), aggregator="abmil", set={"epochs": 1, "hidden": 4})
+    trial = Trial(spec.space[0], 0)
+    streamed, held = (Fitter(spec, budget_bytes=budget).fit(trial) for budget in (500, 1e9))
+    assert streamed == held
+    assert held.content
+    small = Summaries(spec.features, budget_bytes=500)
+    assert {len(tiles) for bag in spec.bags for tiles in small.of(Tiles(), bag)} == {5}
+    assert 0 < small.kept_bytes <= 500
+
+
+def test_one_stored_pca_serves_every_count_without_the_tiles(tmp_path, monkeypatch):
+    options = {"aggregator": ("cimil", "anchored"), "set": {"eigenvectors": "1,3"}}
+    spec = spec_for(cohort_in(tmp_path), **options)
+    assert spec.summaries == [Components(3)]
+    Summaries(spec.features).prepare([Components(3)], spec.bags[1])
+    monkeypatch.delattr(FeatureSet, "bag_of_slides")
+    assert len(Summaries(spec.features).of(Components(3), spec.bags[1])) == spec.draws
+
+
+def test_a_fit_is_reused_only_if_whole_and_of_the_same_inputs(tmp_path):
+    cohort = cohort_in(tmp_path / "a")
+
+    def fitted(options=cohort, **more):
+        return fit_here(spec_for(options, **{"set": {"C": 1}} | more), tmp_path / "f").fitted
+
+    assert (fitted(), fitted(), fitted(seed=1), fitted(set={"C": "1,2"})) == (5, 0, 5, 5)
+    assert fitted(cohort_in(tmp_path / "b", seed=1)) == 5
+    for file in (tmp_path / "f").rglob("*-0.safetensors"):
+        file.write_bytes(file.read_bytes()[:-9])
+    assert fitted() == 1
