@@ -22,6 +22,9 @@ def real_data():
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["EIGENSLIDE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    # Ray's workers import the tests' own aggregators.
+    paths = [str(Path(__file__).parent / "support"), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     for shared in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
         os.environ.pop(shared, None)
 

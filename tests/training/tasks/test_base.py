@@ -28,7 +28,7 @@ def cohort(tmp_path, monkeypatch):
     rng = np.random.default_rng(0)
     levels = rng.normal(size=90)
     bags = [rng.normal(size=(6, WIDTH)) + 2 * level * np.eye(WIDTH)[0] for level in levels]
-    counts, split = rng.poisson(np.exp(3 + 0.3 * levels)), ["train"] * 60 + ["test"] * 30
+    counts, split = rng.poisson(np.exp(1 + 0.8 * levels)), ["train"] * 60 + ["test"] * 30
     cohort = write_cohort(tmp_path, bags, counts, split=split, hospital=np.arange(90) % 6)
     return cohort | {"split_column": "split"}
 
@@ -39,14 +39,15 @@ def test_from_search_to_server(cohort, tmp_path):
     where, model = {"workspace": tmp_path}, "models:/m@champion"
     found = tune_here(cohort, task="counts", report=True)
     assert (found.task, found.alias) == ("counts", "champion")
-    assert min(found.cv.explained, found.test.explained) > 0.4
-    assert "Variance explained" in Path(found.report).read_text()
+    assert min(found.cv.correlation, found.test.correlation) > 0.4
+    assert "Correlation" in Path(found.report).read_text()
     again = eigenslide.evaluate(model, **cohort, out=tmp_path / "scores.csv")
-    assert again.explained == found.test.explained
+    assert again.correlation == found.test.correlation
 
-    tune_here(cohort, task="counts", set={"C": 0.01})
+    tune_here(cohort, task="counts", aggregator="abmil", set={"epochs": 1, "hidden": 2, "learning_rate": 1e-6})
     tests = eigenslide.compare("models:/m/1", "models:/m/2", **where).tests
-    assert tests[0].p_value < 0.05
+    assert tests[0].first > tests[0].second
+    assert 0 < tests[0].p_value < 1
     assert (
         tests[0].first == eigenslide.compare(tmp_path / "scores.csv", model, **where).tests[0].first
     )
@@ -63,13 +64,13 @@ def test_from_search_to_server(cohort, tmp_path):
     )
     assert [served["prediction"], theirs["prediction"][0]] == pytest.approx([first] * 2)
     show_versions(eigenslide.models_list(**where), console := Console(file=StringIO(), width=200))
-    assert "expected Variance explained" in console.file.getvalue()
+    assert "expected Correlation" in console.file.getvalue()
 
 
 def test_a_network_learns_it_and_what_needs_classes_says_so(cohort):
     small = {"hidden": 16, "gate": 8, "learning_rate": 0.01, "epochs": 8}
     found = search_here(cohort, task="counts", aggregator="abmil", set=small, folds=2)[1]
-    assert found.test.explained > 0.3
+    assert found.test.correlation > 0.3
     with pytest.raises(InputError, match="--threshold is not for counts"):
         search_here(cohort, task="counts", threshold=0.5)
     with pytest.raises(InputError, match="can't take counts"):

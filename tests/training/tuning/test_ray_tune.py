@@ -19,13 +19,10 @@ LABELS = np.arange(20) % 2
 
 
 @pytest.fixture(scope="module")
-def search(tmp_path_factory, private_cache):
+def search(tmp_path_factory, ray_session):
     cohort = write_cohort(tmp_path_factory.mktemp("odd"), shifted_bags(LABELS, 5, shift=1), LABELS)
     options = {"model": "m", "aggregator": "odd_aggregators:Odd", "folds": 2, **cohort}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(Path(odd_aggregators.__file__).parent), prepend=os.pathsep)
-        with connected():
-            yield lambda mode: tune(**options, set={"mode": mode})
+    return lambda mode: tune(**options, set={"mode": mode})
 
 
 def test_a_worker_that_ray_stops_for_memory_is_called_so(tmp_path):
