@@ -1,6 +1,6 @@
 from .core.errors import EigenslideError as EigenslideError
 from .pipelines.embed import embed as embed
-from .pipelines.embed import encoders as encoders
+from .pipelines.encoders.records import encoders as encoders
 from .pipelines.pictures import store_search as store_search
 from .serving.heatmaps import heatmap as heatmap
 from .serving.http.app import create_app as create_app
@@ -30,7 +30,7 @@ from .training.reproduce.idh1 import reproduce_idh1 as reproduce_idh1
 from .training.reproduce.mag import reproduce_mag as reproduce_mag
 from .training.store_tags import store_tag as store_tag
 from .training.study.demo import demo as demo
-from .training.study.demo import init as init
 from .training.study.run import check as check
 from .training.study.run import run as run
+from .training.study.starter import init as init
 from .training.tune import tune as tune

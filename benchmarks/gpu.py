@@ -83,7 +83,7 @@ def compare(name: str, *, device: str, batch_size: int, batches: int, compiled: 
         network = load("network").TileNetwork(
             copy.deepcopy(model), mean=cfg["mean"], std=cfg["std"], pooling="model"
         )
-        load("class_token").skip_unused_tokens(network.backbone, "model")
+        load("speedups").skip_unused_tokens(network.backbone, "model")
         runner = load("torch_runner").TorchRunner(
             network,
             device=device,

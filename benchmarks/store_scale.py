@@ -140,7 +140,7 @@ def main() -> None:
         few, many = small[name], large[name]
         print(f"| {name} | {few:,.2f} | {many:,.2f} | {many / few:.2f} |")
     if arguments.real:
-        similar.FEWEST_INDEXED_VALUES = 0
+        similar.MIN_INDEXED_VALUES = 0
         features = FeatureStore(arguments.real[0]).open(arguments.real[1])
         print(f"{features.table().count_rows():,} real vectors: {search(features)}")
 

@@ -87,7 +87,7 @@ COMMANDS = [
     Command("store list", upkeep.ListSettings, "store_list", "show_data:show_listing"),
     Command("store status", upkeep.StatusSettings, "store_status", "show_data:show_status"),
     Command("store report", upkeep.ReportSettings, "store_report", "show_data:show_report"),
-    Command("store verify", upkeep.VerifySettings, "store_verify", "show_data:show_verdict"),
+    Command("store verify", upkeep.VerifySettings, "store_verify", "show_data:show_verification"),
     Command("store search", upkeep.SearchSettings, "store_search", "show_data:show_matches"),
     Command("store tag", upkeep.TagSettings, "store_tag", "show_data:show_tags"),
     Command(

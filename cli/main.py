@@ -36,82 +36,6 @@ _JSON_FLAG = inspect.Parameter(
 )
 
 
-def flag_of(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def default_of(info: FieldInfo) -> str:
-    """The default as a user would type it, or nothing when there is none."""
-    default = None if info.is_required() else info.get_default(call_default_factory=True)
-    if isinstance(default, tuple | dict):
-        return ", ".join(map(str, default))
-    return (
-        ""
-        if default is None
-        else str(default).lower()
-        if isinstance(default, bool)
-        else str(default)
-    )
-
-
-def metavar_of(info: FieldInfo) -> str:
-    kind = _bare(info.annotation)
-    if get_origin(kind) is Literal:
-        return "|".join(map(str, get_args(kind)))
-    if get_origin(kind) is dict:
-        return "KEY=VALUE"
-    return "PATH" if is_location(info) else {int: "N", float: "X", bool: ""}.get(kind, "TEXT")
-
-
-def parameters_of(declared: Any) -> Iterator[Parameter]:
-    for name, info in fields_of(declared).items():
-        kind, flag = _bare(info.annotation), flag_of(name)
-        summary = " ".join((info.description or "").split())
-        if not info.kw_only:
-            text: Any = list[str] | None if get_origin(kind) in (tuple, dict) else str | None
-            annotation: Any = Annotated[text, typer.Argument(help=summary, metavar=name.upper())]
-        elif kind is bool:
-            switch = f"{flag}/--no-{flag[2:]}" if info.default is not False else flag
-            annotation = Annotated[list[bool] | None, typer.Option(switch, help=summary)]
-        else:
-            summary += f"  [default: {default}]" if (default := default_of(info)) else ""
-            option = typer.Option(flag, help=summary, metavar=metavar_of(info))
-            annotation = Annotated[list[str] | None, option]
-        default_value = Parameter.empty if info.is_required() else None
-        yield Parameter(name, Parameter.KEYWORD_ONLY, annotation=annotation, default=default_value)
-
-
-def values_from(flags: dict[str, Any], declared: Any) -> dict[str, Any]:
-    """The flags that were given, with `key=value` pairs gathered."""
-    values = {name: value for name, value in flags.items() if value not in (None, [])}
-    for name, info in fields_of(declared).items():
-        if name not in values:
-            continue
-        flag, shape = flag_of(name), get_origin(_bare(info.annotation))
-        if shape is dict:
-            values[name] = _pairs(flag, values[name])
-        elif shape is not tuple and info.kw_only:
-            values[name] = given_once((flag, value) for value in values[name])[flag]
-    return values
-
-
-def _pairs(flag: str, given: list[str]) -> dict[str, str]:
-    if wrong := [pair for pair in given if "=" not in pair]:
-        raise InputError(f"{flag} takes KEY=VALUE, not {wrong[0]!r}")
-    try:
-        return given_once(pair.partition("=")[::2] for pair in given)
-    except InputError as error:
-        several = ", with commas between the values to search" if flag == "--set" else ""
-        raise InputError(f"{flag} {error}{several}") from None
-
-
-def _bare(annotation: Any) -> Any:
-    """A type without its constraints and without `| None`."""
-    if get_origin(annotation) in (Union, UnionType, Annotated):
-        return _bare(next(each for each in get_args(annotation) if each is not NoneType))
-    return annotation
-
-
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Importing makes millions of objects that never die, and each collection would walk them all.
@@ -145,7 +69,7 @@ def _callback(command: Command) -> Any:
     def callback(*, as_json: bool, **flags: Any) -> None:
         _run(command, flags, as_json=as_json)
 
-    signature = inspect.Signature([*parameters_of(command.settings), _JSON_FLAG])
+    signature = inspect.Signature([*_parameters_of(command.settings), _JSON_FLAG])
     callback.__signature__ = signature  # type: ignore[attr-defined]
     callback.__annotations__ = {name: p.annotation for name, p in signature.parameters.items()}
     return callback
@@ -155,7 +79,7 @@ def _run(command: Command, flags: dict[str, Any], *, as_json: bool) -> None:
     _show_only_our_notes(once=not command.keeps_log)
     try:
         with redirect_stdout(sys.stderr):
-            result = pkgutil.resolve_name(command.verb)(**values_from(flags, command.settings))
+            result = pkgutil.resolve_name(command.verb)(**_values_from(flags, command.settings))
     except KeyboardInterrupt:
         _stop("interrupted; run the same command again to resume", INTERRUPTED, as_json)
     except JobError as error:
@@ -191,6 +115,78 @@ def _stop(message: str, status: int, as_json: bool) -> NoReturn:
     if as_json:
         print(json.dumps({"error": message}))
     raise typer.Exit(status)
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def default_of(info: FieldInfo) -> str:
+    """The default as a user would type it, or nothing when there is none."""
+    default = None if info.is_required() else info.get_default(call_default_factory=True)
+    if isinstance(default, tuple | dict):
+        return ", ".join(map(str, default))
+    if isinstance(default, bool):
+        return str(default).lower()
+    return "" if default is None else str(default)
+
+
+def metavar_of(info: FieldInfo) -> str:
+    kind = _bare(info.annotation)
+    if get_origin(kind) is Literal:
+        return "|".join(map(str, get_args(kind)))
+    if get_origin(kind) is dict:
+        return "KEY=VALUE"
+    return "PATH" if is_location(info) else {int: "N", float: "X", bool: ""}.get(kind, "TEXT")
+
+
+def _parameters_of(declared: Any) -> Iterator[Parameter]:
+    for name, info in fields_of(declared).items():
+        kind, flag = _bare(info.annotation), flag_of(name)
+        summary = " ".join((info.description or "").split())
+        if not info.kw_only:
+            text: Any = list[str] | None if get_origin(kind) in (tuple, dict) else str | None
+            annotation: Any = Annotated[text, typer.Argument(help=summary, metavar=name.upper())]
+        elif kind is bool:
+            switch = f"{flag}/--no-{flag[2:]}" if info.default is not False else flag
+            annotation = Annotated[list[bool] | None, typer.Option(switch, help=summary)]
+        else:
+            summary += f"  [default: {default}]" if (default := default_of(info)) else ""
+            option = typer.Option(flag, help=summary, metavar=metavar_of(info))
+            annotation = Annotated[list[str] | None, option]
+        default_value = Parameter.empty if info.is_required() else None
+        yield Parameter(name, Parameter.KEYWORD_ONLY, annotation=annotation, default=default_value)
+
+
+def _values_from(flags: dict[str, Any], declared: Any) -> dict[str, Any]:
+    """The flags that were given, with `key=value` pairs gathered."""
+    values = {name: value for name, value in flags.items() if value not in (None, [])}
+    for name, info in fields_of(declared).items():
+        if name not in values:
+            continue
+        flag, shape = flag_of(name), get_origin(_bare(info.annotation))
+        if shape is dict:
+            values[name] = _pairs(flag, values[name])
+        elif shape is not tuple and info.kw_only:
+            values[name] = given_once((flag, value) for value in values[name])[flag]
+    return values
+
+
+def _pairs(flag: str, given: list[str]) -> dict[str, str]:
+    if wrong := [pair for pair in given if "=" not in pair]:
+        raise InputError(f"{flag} takes KEY=VALUE, not {wrong[0]!r}")
+    try:
+        return given_once(pair.partition("=")[::2] for pair in given)
+    except InputError as error:
+        several = ", with commas between the values to search" if flag == "--set" else ""
+        raise InputError(f"{flag} {error}{several}") from None
+
+
+def _bare(annotation: Any) -> Any:
+    """A type without its constraints and without `| None`."""
+    if get_origin(annotation) in (Union, UnionType, Annotated):
+        return _bare(next(each for each in get_args(annotation) if each is not NoneType))
+    return annotation
 
 
 class _Notes(logging.Handler):

@@ -15,21 +15,22 @@ from rich.text import Text
 from eigenslide.core.errors import some_of
 
 if TYPE_CHECKING:
-    from eigenslide.pipelines.embed import Catalogue, EmbedReport
+    from eigenslide.pipelines.embed import EmbedReport
+    from eigenslide.pipelines.encoders.records import Catalogue
     from eigenslide.pipelines.pictures import Matches
     from eigenslide.store.exchange.exporting import ExportReport
     from eigenslide.store.layout import Failure, IngestReport
     from eigenslide.store.recipe import Recipe
     from eigenslide.store.upkeep.clean import Cleaned, Reassigned
-    from eigenslide.store.upkeep.status import Listing, Status, Verdict
+    from eigenslide.store.upkeep.status import Listing, Status, VerifyReport
     from eigenslide.training.describe_cohort import CohortReport
     from eigenslide.training.erasure.deletion import Deleted
     from eigenslide.training.reports.cohort_report import QualityReport
     from eigenslide.training.store_tags import Tags
 
-MOST_LISTED = 20
+MAX_LISTED = 20
 
-_MOST = 10
+_MAX_NAMES = 10
 
 
 def count(number: int, noun: str) -> str:
@@ -55,10 +56,10 @@ def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]], console
 def show_reasons(title: str, reasons: Mapping[str, str], console: Console) -> None:
     if reasons:
         console.print(f"{title} ({len(reasons):,}):", style="bold")
-    for name, reason in islice(reasons.items(), MOST_LISTED):
+    for name, reason in islice(reasons.items(), MAX_LISTED):
         console.print(f"  {name}: {reason}")
-    if len(reasons) > MOST_LISTED:
-        console.print(f"  and {len(reasons) - MOST_LISTED:,} more, which --json lists")
+    if len(reasons) > MAX_LISTED:
+        console.print(f"  and {len(reasons) - MAX_LISTED:,} more, which --json lists")
 
 
 def show_failures(title: str, failures: Sequence[Failure], console: Console) -> None:
@@ -100,12 +101,12 @@ def show_cohort(result: CohortReport, console: Console) -> None:
 
 
 def _counts(counts: Mapping[str, int]) -> str:
-    shown = ", ".join(f"{name!r} {count:,}" for name, count in list(counts.items())[:_MOST])
-    return shown if len(counts) <= _MOST else f"{shown} and {len(counts) - _MOST:,} more"
+    shown = ", ".join(f"{name!r} {number:,}" for name, number in list(counts.items())[:_MAX_NAMES])
+    return shown if len(counts) <= _MAX_NAMES else f"{shown} and {len(counts) - _MAX_NAMES:,} more"
 
 
 def _ids(ids: Collection[str]) -> str:
-    return f"{len(ids):,}: {some_of(ids, most=_MOST)}" if ids else ""
+    return f"{len(ids):,}: {some_of(ids, most=_MAX_NAMES)}" if ids else ""
 
 
 def show_ingest(report: IngestReport, console: Console) -> None:
@@ -192,11 +193,11 @@ def show_report(result: QualityReport, console: Console) -> None:
     console.print(f"Wrote {result.report}.", style="bold")
 
 
-def show_verdict(verdict: Verdict, console: Console) -> None:
-    read = f"{count(verdict.tiles, 'tile')} of {count(verdict.slides, 'slide')}"
-    console.print(f"Read {read}: {count(len(verdict.failures), 'fault')}.", style="bold")
+def show_verification(report: VerifyReport, console: Console) -> None:
+    read = f"{count(report.tiles, 'tile')} of {count(report.slides, 'slide')}"
+    console.print(f"Read {read}: {count(len(report.failures), 'fault')}.", style="bold")
     show_failures(
-        "Delete these with `store delete --slide`, and embed again", verdict.failures, console
+        "Delete these with `store delete --slide`, and embed again", report.failures, console
     )
 
 
@@ -233,11 +234,11 @@ def show_deleted(deleted: Deleted, console: Console) -> None:
         console.print("Beyond the reach of a purge:", style="bold")
         for remnant in deleted.beyond_reach:
             console.print(f"  {remnant.what}{':' if remnant.where else ''}")
-            for place in remnant.where[:MOST_LISTED]:
+            for place in remnant.where[:MAX_LISTED]:
                 console.print(f"    {place}")
-            if remnant.where[MOST_LISTED:]:
+            if remnant.where[MAX_LISTED:]:
                 console.print(
-                    f"    and {len(remnant.where) - MOST_LISTED:,} more, which --json lists"
+                    f"    and {len(remnant.where) - MAX_LISTED:,} more, which --json lists"
                 )
     elif deleted.models:
         console.print(f"These models learned from them: {', '.join(deleted.models)}")

@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from eigenslide.cli.show_data import (
-    MOST_LISTED,
+    MAX_LISTED,
     count,
     duration,
     show_embed,
@@ -36,8 +36,9 @@ if TYPE_CHECKING:
     from eigenslide.training.registry.promotion import Promotion
     from eigenslide.training.registry.versions import Estimate, Exported, Versions
     from eigenslide.training.reproduce.protocol import Reproduction, ResultTable
-    from eigenslide.training.study.demo import DemoReport, Starter
+    from eigenslide.training.study.demo import DemoReport
     from eigenslide.training.study.run import CheckReport, StudyReport
+    from eigenslide.training.study.starter import Starter
     from eigenslide.training.tuning.results import Evaluation, TuneReport
 
 MOST_ROWS = 8
@@ -180,7 +181,7 @@ def _estimate(estimate: Estimate | None) -> str:
 
 
 def show_predictions(report: PredictReport, console: Console) -> None:
-    shown = report.predictions[:MOST_LISTED] if report.out else report.predictions
+    shown = report.predictions[:MAX_LISTED] if report.out else report.predictions
     show_table(
         ("patient", "prediction", "probability", "from the image alone", "tiles"),
         (

@@ -71,17 +71,6 @@ def settings(cls: type[S]) -> type[S]:
     return cls
 
 
-@settings
-class WorkspaceSettings:
-    """What every verb takes."""
-
-    _: KW_ONLY
-    workspace: Location = "eigenslide-workspace"
-    """Folder for the store, MLflow's database, search state and reports."""
-    store: Location | None = None
-    """Path or s3:// URI of the feature store, if not the workspace's own."""
-
-
 def fields_of(declared: Any) -> dict[str, FieldInfo]:
     """A settings class's fields: positional ones first, and those that every verb shares last."""
     shared = {"workspace", "store"}
@@ -99,7 +88,7 @@ def values_of(given: object, declared: Any, **changed: object) -> dict[str, Any]
     return shared | changed
 
 
-def signature_of(declared: Any) -> Signature:
+def _signature_of(declared: Any) -> Signature:
     return Signature(
         [
             Parameter(
@@ -132,7 +121,7 @@ def validated(declared: Callable[P, S], *args: P.args, **kwargs: P.kwargs) -> S:
     try:
         return declared(*args, **kwargs)
     except ValidationError as error:
-        names = list(signature_of(declared).parameters)
+        names = list(_signature_of(declared).parameters)
         problems = []
         for problem in error.errors()[:_MAX_PROBLEMS_SHOWN]:
             where = next(iter(problem["loc"]), "settings")
@@ -156,10 +145,21 @@ def verb(declared: Callable[P, S]) -> Callable[[Callable[[S], R]], Callable[P, R
             with storage_errors():
                 return run(validated(declared, *args, **kwargs))
 
-        call.__signature__ = signature_of(declared)  # type: ignore[attr-defined]
+        call.__signature__ = _signature_of(declared)  # type: ignore[attr-defined]
         return call
 
     return decorate
+
+
+@settings
+class WorkspaceSettings:
+    """What every verb takes."""
+
+    _: KW_ONLY
+    workspace: Location = "eigenslide-workspace"
+    """Folder for the store, MLflow's database, search state and reports."""
+    store: Location | None = None
+    """Path or s3:// URI of the feature store, if not the workspace's own."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,7 +19,7 @@ SLIDE_COLUMNS = ("slide_id", "slide", "slide_name", "wsi")
 _FILE_COLUMNS = ("filename", "slide_file", "file", "path")
 
 
-def compile_pattern(text: str) -> re.Pattern[str]:
+def compile_patient_pattern(text: str) -> re.Pattern[str]:
     try:
         return re.compile(text)
     except re.error as error:
@@ -50,20 +50,20 @@ def mpp_in(cell: str, where: str) -> float | None:
     return mpp
 
 
-class Listed(NamedTuple):
+class SlideRow(NamedTuple):
     patient_id: str | None = None
     mpp: float | None = None
 
 
 class SlideTable:
-    """Without a URI it lists no slide."""
+    """A table of slides, as STAMP and CLAM use. Without a URI it lists no slide."""
 
     def __init__(self, uri: str | None) -> None:
         self._listed = _read(uri) if uri else {}
         self._index = IdIndex(self._listed)
         self.lists_patients = any(row.patient_id for row in self._listed.values())
 
-    def row(self, name: str) -> Listed:
+    def row(self, name: str) -> SlideRow:
         """What the table says of the slide or file of this name."""
         names = self._index.candidates(slide_id_of(name)) if self._listed else []
         rows = {self._listed[listed] for listed in names}
@@ -71,15 +71,15 @@ class SlideTable:
             raise InputError(
                 f"{name!r} could be any of {some_of(names)} in the slide table; spell it exactly"
             )
-        return rows.pop() if rows else Listed()
+        return rows.pop() if rows else SlideRow()
 
 
-def without_folders(cell: str) -> str:
+def _without_folders(cell: str) -> str:
     """STAMP's file names may start with folders, which slide ids don't have."""
     return re.sub(r".*[/\\](?=.*\.\w+$)", "", cell.strip())
 
 
-def _read(uri: str) -> dict[str, Listed]:
+def _read(uri: str) -> dict[str, SlideRow]:
     kinds = ((*SLIDE_COLUMNS, *_FILE_COLUMNS), PATIENT_COLUMNS, MPP_COLUMNS)
     table = read_table(uri, wanted=[name for names in kinds for name in names])
     columns = [table.find(*names) for names in kinds]
@@ -92,10 +92,10 @@ def _read(uri: str) -> dict[str, Listed]:
             "needs slide_id or FILENAME, and case_id, PATIENT or mpp"
         )
     cells = [map(str.strip, table.cells(c)) if c else [""] * len(table) for c in columns]
-    listed: dict[str, Listed] = {}
+    listed: dict[str, SlideRow] = {}
     for index, (name, patient, mpp) in enumerate(zip(*cells, strict=True)):
-        slide_id = slide_id_of(without_folders(name))
-        row = Listed(patient_id_of(patient) or None, mpp_in(mpp, table.where(index)))
+        slide_id = slide_id_of(_without_folders(name))
+        row = SlideRow(patient_id_of(patient) or None, mpp_in(mpp, table.where(index)))
         if slide_id and listed.setdefault(slide_id, row) != row:
             raise InputError(
                 f"{table.where(index)} lists {name!r} again, with another patient or mpp; "

@@ -25,7 +25,7 @@ from eigenslide.core.unpacking import check_expansion, check_parquet, expands_to
 HEAD_ROWS = 100
 """The header must lie within this many rows that aren't empty."""
 
-TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
+TOTAL_WORD = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
 _AMOUNT = re.compile(r"\(?(n ?[=:] ?)?[-+]?\d[\d\s,.'/%()]*( [a-z]+s)?\)?|=.*", re.IGNORECASE)
 """Such as 12, 61.5, n = 12, 5 (42%), 12 patients or a formula."""
@@ -60,109 +60,11 @@ class Row(NamedTuple):
         return [text for cell in self.cells if (text := cell.strip())]
 
 
-class Layout(NamedTuple):
+class TableLayout(NamedTuple):
     header: Row
     other_headers: list[Row]
     """Rows that give the same columns other names, as TCGA's and cBioPortal's tables do."""
     body: list[Row]
-
-
-def name_key(name: str) -> str:
-    """A column's name without its letter case, spaces and word separators."""
-    return re.sub(r"[\s_.\-\ufeff]+", "", unicodedata.normalize("NFKC", name)).casefold()
-
-
-def count_named(row: Row, wanted: Sequence[str]) -> int:
-    """How many of the wanted names the row holds."""
-    keys = {name_key(cell.removeprefix("#")) for cell in row.filled}
-    return len(keys.intersection(map(name_key, wanted)))
-
-
-def find_layout(rows: list[Row], wanted: Sequence[str]) -> Layout:
-    """Split rows, none of them empty, into header and data."""
-    at = _header_index(rows[:HEAD_ROWS], wanted)
-    header = rows[at]
-    width = len(header.filled)
-    above = [row for row in rows[:at] if _is_marked(row) and len(row.filled) == width]
-    body = rows[at + 1 :]
-    below = body[: _count_other_headers(body)]
-    body = [row for row in body[len(below) :] if not _is_noise(row, header, width)]
-    # cBioPortal has four such rows, and only the first holds names.
-    return Layout(header, above[:1] + below[:1], body)
-
-
-def _is_marked(row: Row) -> bool:
-    """Whether the row starts with `#`, other than as the name of a column of row numbers."""
-    first = row.cells[0].strip()
-    return first.startswith("#") and (first != "#" or len(row.filled) == 1)
-
-
-def _header_index(head: list[Row], wanted: Sequence[str]) -> int:
-    widths = [len(row.filled) for row in head]
-    plain = [index for index, row in enumerate(head) if not _is_marked(row)]
-    widest = max((widths[index] for index in plain), default=0)
-    marked = [i for i in range(plain[0] if plain else len(head)) if widths[i] >= widest]
-    if not plain or (len(marked) == 1 and count_named(head[marked[0]], wanted)):
-        return marked[0]
-
-    # A wanted name can also be a value (the class MSI), so one alone marks the header only in a
-    # row that stands out: wider than all above it, or the first of a block after an empty row.
-    named = []
-    widest_above = min(1, widest - 1)
-    for index in plain:
-        line = head[index].line
-        opens_block = 0 < index < len(head) - 1 and (
-            head[index - 1].line < line - 1 and head[index + 1].line == line + 1
-        )
-        count = count_named(head[index], wanted)
-        if count > 1 or widths[index] > widest_above or (opens_block and widths[index] > 1):
-            named.append((count, -index))
-        widest_above = max(widest_above, widths[index])
-    count, earliest = max(named, default=(0, 0))
-    if count:
-        return -earliest
-    return next(index for index in plain if widths[index] > widest / 2)
-
-
-def _count_other_headers(body: list[Row]) -> int:
-    """TCGA's tables follow the header with a row of other names and a row of CDE ids."""
-    for index, row in enumerate(body[:2]):
-        if row.filled[0].startswith("CDE_ID:"):
-            return index + 1
-    return 0
-
-
-def _is_noise(row: Row, header: Row, width: int) -> bool:
-    """A comment, or the header again where files were joined. `#12` with values is an id."""
-    first = row.cells[0]
-    if first.startswith("#"):
-        return first.startswith("# ") or (width > 1 and len(row.filled) == 1)
-    return row.cells[1:] == header.cells[1:] and first.lstrip("\ufeff") == header.cells[0]
-
-
-def shows_a_record(name: str, above: Sequence[str], cell: str, *, wanted: Sequence[str]) -> bool:
-    """Whether a column's last cell is an id or a category, which no totals row would hold.
-
-    `above` are the column's other values. An amount in a column of ids may well be their count.
-    """
-    if TOTAL.fullmatch(cell):
-        return False
-    holds_ids = _ID_NAME.fullmatch(name_key(name)) is not None or (
-        name_key(name) in map(name_key, wanted) and len(set(above)) == len(above) >= _MIN_KEYS
-    )
-    if not _AMOUNT.fullmatch(cell):
-        return holds_ids or _shape(cell) in map(_shape, above)
-    if not holds_ids or _shape(cell) not in map(_shape, above):
-        return False
-    if not all(each.isdecimal() and len(each) < 20 for each in (*above, cell)):
-        return True
-    numbers = [int(each) for each in above]
-    tallies = {len(numbers), len(set(numbers)), sum(numbers)}
-    return cell.startswith("0") or int(cell) == max(numbers) + 1 or int(cell) not in tallies
-
-
-def _shape(text: str) -> str:
-    return re.sub(r"\d+", "0", text)
 
 
 def read_bytes(uri: str) -> bytes:
@@ -219,20 +121,21 @@ def delimited_rows(uri: str, data: bytes, wanted: Sequence[str]) -> list[Row]:
         ) from None
     if "\0" in text:
         raise InputError(f"{uri!r} is not UTF-8 text; save it as 'CSV UTF-8' or as a workbook")
-    separator = max(_SEPARATORS, key=lambda one: _fit(uri, text[: 2**22], one, wanted))
+    separator = max(_SEPARATORS, key=lambda one: _separator_fit(uri, text[: 2**22], one, wanted))
     _check_size(uri, cells=text.count(separator) + text.count("\n"))
-    rows = list(_split(uri, text, separator))
+    rows = list(_split_rows(uri, text, separator))
     if "'" in text:
         for row in rows:
-            row.cells[:] = map(_unescaped, row.cells)
+            row.cells[:] = map(unescaped, row.cells)
     return rows
 
 
-def _unescaped(cell: str) -> str:
+def unescaped(cell: str) -> str:
+    """Without the apostrophe that `write_csv` puts before what could pass for a formula."""
     return cell[1:] if cell.startswith("'") and FORMULA_START.match(cell) else cell
 
 
-def _split(uri: str, text: str, separator: str) -> Iterator[Row]:
+def _split_rows(uri: str, text: str, separator: str) -> Iterator[Row]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=True)
     line = 1
     try:
@@ -247,11 +150,13 @@ def _split(uri: str, text: str, separator: str) -> Iterator[Row]:
         ) from None
 
 
-def _fit(uri: str, text: str, separator: str, wanted: Sequence[str]) -> tuple[int, int, int]:
+def _separator_fit(
+    uri: str, text: str, separator: str, wanted: Sequence[str]
+) -> tuple[int, int, int]:
     """How well a separator works: wanted names found, rows of one width, and that width."""
     head: list[Row] = []
     with suppress(InputError):
-        head.extend(islice(_split(uri, text, separator), HEAD_ROWS))
+        head.extend(islice(_split_rows(uri, text, separator), HEAD_ROWS))
     named = max((count_named(row, wanted) for row in head), default=0)
     widths = Counter(len(row.cells) for row in head if len(row.cells) > 1)
     rows, width = max(((rows, width) for width, rows in widths.items()), default=(0, 1))
@@ -347,3 +252,101 @@ def parquet_rows(uri: str, data: bytes) -> tuple[list[str], list[Row]]:
 
 def _has_text(kind: pa.DataType) -> bool:
     return not (pa.types.is_nested(kind) or "binary" in str(kind))
+
+
+def name_key(name: str) -> str:
+    """A column's name without its letter case, spaces and word separators."""
+    return re.sub(r"[\s_.\-\ufeff]+", "", unicodedata.normalize("NFKC", name)).casefold()
+
+
+def count_named(row: Row, wanted: Sequence[str]) -> int:
+    """How many of the wanted names the row holds."""
+    keys = {name_key(cell.removeprefix("#")) for cell in row.filled}
+    return len(keys.intersection(map(name_key, wanted)))
+
+
+def find_layout(rows: list[Row], wanted: Sequence[str]) -> TableLayout:
+    """Split rows, none of them empty, into header and data."""
+    at = _header_index(rows[:HEAD_ROWS], wanted)
+    header = rows[at]
+    width = len(header.filled)
+    above = [row for row in rows[:at] if _is_marked(row) and len(row.filled) == width]
+    body = rows[at + 1 :]
+    below = body[: _count_other_headers(body)]
+    body = [row for row in body[len(below) :] if not _is_noise(row, header, width)]
+    # cBioPortal has four such rows, and only the first holds names.
+    return TableLayout(header, above[:1] + below[:1], body)
+
+
+def _is_marked(row: Row) -> bool:
+    """Whether the row starts with `#`, other than as the name of a column of row numbers."""
+    first = row.cells[0].strip()
+    return first.startswith("#") and (first != "#" or len(row.filled) == 1)
+
+
+def _header_index(head: list[Row], wanted: Sequence[str]) -> int:
+    widths = [len(row.filled) for row in head]
+    plain = [index for index, row in enumerate(head) if not _is_marked(row)]
+    widest = max((widths[index] for index in plain), default=0)
+    marked = [i for i in range(plain[0] if plain else len(head)) if widths[i] >= widest]
+    if not plain or (len(marked) == 1 and count_named(head[marked[0]], wanted)):
+        return marked[0]
+
+    # A wanted name can also be a value (the class MSI), so one alone marks the header only in a
+    # row that stands out: wider than all above it, or the first of a block after an empty row.
+    named = []
+    widest_above = min(1, widest - 1)
+    for index in plain:
+        line = head[index].line
+        opens_block = 0 < index < len(head) - 1 and (
+            head[index - 1].line < line - 1 and head[index + 1].line == line + 1
+        )
+        count = count_named(head[index], wanted)
+        if count > 1 or widths[index] > widest_above or (opens_block and widths[index] > 1):
+            named.append((count, -index))
+        widest_above = max(widest_above, widths[index])
+    count, earliest = max(named, default=(0, 0))
+    if count:
+        return -earliest
+    return next(index for index in plain if widths[index] > widest / 2)
+
+
+def _count_other_headers(body: list[Row]) -> int:
+    """TCGA's tables follow the header with a row of other names and a row of CDE ids."""
+    for index, row in enumerate(body[:2]):
+        if row.filled[0].startswith("CDE_ID:"):
+            return index + 1
+    return 0
+
+
+def _is_noise(row: Row, header: Row, width: int) -> bool:
+    """A comment, or the header again where files were joined. `#12` with values is an id."""
+    first = row.cells[0]
+    if first.startswith("#"):
+        return first.startswith("# ") or (width > 1 and len(row.filled) == 1)
+    return row.cells[1:] == header.cells[1:] and first.lstrip("\ufeff") == header.cells[0]
+
+
+def shows_a_record(name: str, above: Sequence[str], cell: str, *, wanted: Sequence[str]) -> bool:
+    """Whether a column's last cell is an id or a category, which no totals row would hold.
+
+    `above` are the column's other values. An amount in a column of ids may well be their count.
+    """
+    if TOTAL_WORD.fullmatch(cell):
+        return False
+    holds_ids = _ID_NAME.fullmatch(name_key(name)) is not None or (
+        name_key(name) in map(name_key, wanted) and len(set(above)) == len(above) >= _MIN_KEYS
+    )
+    if not _AMOUNT.fullmatch(cell):
+        return holds_ids or _shape(cell) in map(_shape, above)
+    if not holds_ids or _shape(cell) not in map(_shape, above):
+        return False
+    if not all(each.isdecimal() and len(each) < 20 for each in (*above, cell)):
+        return True
+    numbers = [int(each) for each in above]
+    tallies = {len(numbers), len(set(numbers)), sum(numbers)}
+    return cell.startswith("0") or int(cell) == max(numbers) + 1 or int(cell) not in tallies
+
+
+def _shape(text: str) -> str:
+    return re.sub(r"\d+", "0", text)

@@ -13,9 +13,9 @@ from eigenslide.core import table_files
 from eigenslide.core.errors import InputError, some_of
 from eigenslide.core.locations import filesystem, is_remote
 from eigenslide.core.table_files import (
-    TOTAL,
-    Layout,
+    TOTAL_WORD,
     Row,
+    TableLayout,
     count_named,
     find_layout,
     name_key,
@@ -123,7 +123,7 @@ def read_table(uri: str, *, wanted: Sequence[str] = (), sheet: str | None = None
         raise InputError(f"{uri!r} is not a workbook, so it has no sheet {sheet!r}; omit --sheet")
     if data.startswith(table_files.PARQUET_MAGIC):
         names, rows = table_files.parquet_rows(uri, data)
-        return _table(repr(uri), Layout(Row(0, names), [], rows))
+        return _table(repr(uri), TableLayout(Row(0, names), [], rows))
     rows = table_files.delimited_rows(uri, data, wanted)
     if not rows:
         raise InputError(f"{uri!r} is empty; a table needs a header and rows")
@@ -148,9 +148,9 @@ def _best_sheet(uri: str, sheets: dict[str, list[Row]], wanted: Sequence[str]) -
     return _table(f"{uri!r}, sheet {best[0]!r}", _without_totals(uri, layouts[best[0]], wanted))
 
 
-def _without_totals(uri: str, layout: Layout, wanted: Sequence[str]) -> Layout:
+def _without_totals(uri: str, layout: TableLayout, wanted: Sequence[str]) -> TableLayout:
     header, _, body = layout
-    if not body or len(header.filled) < 2 or not TOTAL.fullmatch(body[-1].filled[0]):
+    if not body or len(header.filled) < 2 or not TOTAL_WORD.fullmatch(body[-1].filled[0]):
         return layout
     *rows, last = body
     for index, (name, cell) in enumerate(zip(header.cells, last.cells, strict=False)):
@@ -163,7 +163,7 @@ def _without_totals(uri: str, layout: Layout, wanted: Sequence[str]) -> Layout:
     return layout._replace(body=rows)
 
 
-def _table(source: str, layout: Layout) -> Table:
+def _table(source: str, layout: TableLayout) -> Table:
     header, other_headers, body = layout
     names = [" ".join(cell.split()) for cell in header.cells]
     if names and len(names[0]) > 1:

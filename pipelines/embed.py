@@ -1,4 +1,4 @@
-"""The verbs `embed` and `encoders`."""
+"""The verb `embed`."""
 
 import logging
 import re
@@ -14,24 +14,21 @@ from eigenslide.pipelines.embedding.planner import Todo, select
 from eigenslide.pipelines.embedding.work import Target
 from eigenslide.pipelines.encoders import (
     RECOMMENDED,
-    EncoderRecord,
     EncoderSpec,
-    catalogue,
     resolve_encoder,
 )
 from eigenslide.pipelines.runtime.cluster import connected
 from eigenslide.pipelines.settings import (
-    CatalogueSettings,
     EmbedSettings,
     RecipeSettings,
     SlideSettings,
 )
 from eigenslide.pipelines.sources import Sources, discover
-from eigenslide.pipelines.sources.discovery import admitted
+from eigenslide.pipelines.sources.discovery import without_erased
+from eigenslide.store.erased import Admission
 from eigenslide.store.feature_set import FeatureSet
 from eigenslide.store.feature_store import FeatureStore, check_name, check_recipe
-from eigenslide.store.ingest import Admission
-from eigenslide.store.layout import Failure, IngestReport, SlideRecord
+from eigenslide.store.layout import IngestReport, SlideRecord
 from eigenslide.store.recipe import Recipe, Tiling
 from eigenslide.store.unfinished import UNFINISHED
 
@@ -135,10 +132,10 @@ def find_slides(source: str, settings: SlideSettings, *, tile_px: int) -> Source
         regions=settings.regions,
         tile_px=tile_px,
     )
-    return _without_erased(sources, settings)
+    return _admitted(sources, settings)
 
 
-def _without_erased(sources: Sources, settings: SlideSettings) -> Sources:
+def _admitted(sources: Sources, settings: SlideSettings) -> Sources:
     """A job that names no feature set, such as a plain `predict`, keeps nothing of its slides."""
     if not (named := getattr(settings, "features", None)):
         return sources
@@ -147,7 +144,7 @@ def _without_erased(sources: Sources, settings: SlideSettings) -> Sources:
     if names <= set(store.names()):
         each = (store.open(name).slides() for name in names)
         held = set.intersection(*({r.slide_id for r in rs if r.state != "failed"} for rs in each))
-    return admitted(sources, Admission(store.uri, held=held, readmit=settings.readmit))
+    return without_erased(sources, Admission(store.uri, held=held, readmit=settings.readmit))
 
 
 def embed_sources(
@@ -163,27 +160,25 @@ def embed_sources(
                 jobs.append(run_job(todos, [targets[number] for number in numbers], settings))
         for target in targets:
             target.features.refresh_indices()
-    records = sorted((r for job in jobs for r in job.outcomes.values()), key=lambda r: r.slide_id)
+    records = [record for job in jobs for record in job.writer.outcomes.values()]
     done = [record for record in records if record.state == "done"]
-    failures = [
-        Failure(slide_id=r.slide_id, reason=r.reason) for r in records if r.state == "failed"
-    ]
     if settings.slide_mpp and (
         own := [r.slide_id for r in done if r.mpp and r.mpp != settings.slide_mpp]
     ):
         log.info(
             "%s kept their own pixel size, not --slide-mpp; a manifest's mpp column overrides it",
-            some_of(own),
+            some_of(sorted(own)),
         )
-    return EmbedReport(
+    report = IngestReport.of(
+        records,
         features=[target.features.name for target in targets],
-        slides_done=len(done),
-        slides_skipped=len(sources.slides) - len(records),
-        tiles=sum(record.tiles for record in done),
-        tiles_lost=sum(record.tiles_lost for record in done),
-        no_tissue=[record.slide_id for record in records if record.state == "no tissue"],
-        failures=[*sources.rejected, *failures],
+        skipped=len(sources.slides) - len(records),
+    )
+    return EmbedReport(
+        **report.model_dump(exclude={"failures", "erased"}),
+        failures=[*sources.rejected, *report.failures],
         erased=sorted(sources.admission.left_out) if sources.admission else [],
+        tiles_lost=sum(record.tiles_lost for record in done),
         ignored=sources.ignored,
         backends=sorted({record.backend for record in done}),
         masks=f"{targets[0].features.side_uri}/masks" if any(r.mpp for r in records) else None,
@@ -216,7 +211,7 @@ def _passes(sources: Sources, targets: Sequence[Target]) -> dict[tuple[int, ...]
 def _record_rejected(sources: Sources, features: FeatureSet) -> None:
     """Slides that can't even be opened are failures in the store too."""
     if sources.folder:
-        features.outcomes.settle(
+        features.outcomes.forget_downloads(
             sources.folder, still_failing={r.slide_id for r in sources.rejected}
         )
     known, records = {record.slide_id: record for record in features.slides()}, []
@@ -243,17 +238,7 @@ def _timing(jobs: Sequence[Assembler], started: float) -> Timing | None:
         return None
     return Timing(
         startup_s=first - started,
-        work_s=jobs[-1].committed_at - first,
+        work_s=jobs[-1].writer.committed_at - first,
         total_s=time.time() - started,
         steps_s=dict(sum((job.seconds for job in jobs), Counter())),
     )
-
-
-class Catalogue(Frozen):
-    encoders: list[EncoderRecord]
-
-
-@verb(CatalogueSettings)
-def encoders(settings: CatalogueSettings) -> Catalogue:
-    """The encoders that are known by name, with their widths, licences and access."""
-    return Catalogue(encoders=list(catalogue()))

@@ -1,4 +1,4 @@
-"""Pictures of stored slides and tiles, and the verb `store search`, which finds like ones.
+"""Pictures of stored slides and tiles, and the verb `store search`, which finds similar tiles.
 
 The store holds no pixels, so they come from the source. Where that is gone, there is no picture.
 """
@@ -28,7 +28,7 @@ from eigenslide.store.similar import Match, ensure_index, similar_tiles, stored_
 from eigenslide.store.upkeep.settings import SearchSettings
 
 _BLOCK_PX = 2048
-_MOST_HALVINGS = 3
+_MAX_HALVINGS = 3
 
 
 def slide_picture(record: SlideRecord, width: int, height: int) -> Pixels | None:
@@ -38,7 +38,7 @@ def slide_picture(record: SlideRecord, width: int, height: int) -> Pixels | None
         levels = slide.reader.levels
         index = max(i for i, level in enumerate(levels) if level.downsample <= factor)
         level = levels[index]
-        halvings = min(int(math.log2(factor / level.downsample)), _MOST_HALVINGS)
+        halvings = min(int(math.log2(factor / level.downsample)), _MAX_HALVINGS)
         spans = product(_spans(level.width, halvings), _spans(level.height, halvings))
         boxes = [Box(x, y, across, down) for (x, across), (y, down) in spans]
         scale = np.tile(np.divide((width, height), slide.size_level0) * level.downsample, 2)

@@ -10,8 +10,8 @@ from eigenslide.store.recipe import Stain
 
 
 @settings
-class SlideSettings(WorkspaceSettings):
-    """How to find slides and where to encode them. None of this is part of a recipe."""
+class SourceSettings(WorkspaceSettings):
+    """How to find slides and their patients."""
 
     _: KW_ONLY
     slide_mpp: Mpp | None = None
@@ -26,12 +26,26 @@ class SlideSettings(WorkspaceSettings):
     """Folder of QuPath GeoJSON files, one per slide. Only tiles inside their regions are kept."""
     readmit: bool = False
     """Take the slides and patients that `store delete --purge` erased, which are left out."""
+
+
+@settings
+class EncoderSettings(WorkspaceSettings):
+    """How to run an encoder, on Ray or in a server."""
+
+    _: KW_ONLY
     weights: Location | None = None
-    """Path or s3:// URI of the encoder's weights, in place of the hub's."""
+    """Path or s3:// URI of the encoder's weights, in place of the hub's or if they have moved."""
     precision: Literal["auto", "fp32"] = "auto"
     """With auto, half precision is used where the hardware has it and it gives the same vectors."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """With auto, GPUs are used if the cluster has any."""
+    """With auto, GPUs are used if there are any."""
+
+
+@settings
+class SlideSettings(EncoderSettings, SourceSettings):
+    """How to find slides and where to encode them. None of this is part of a recipe."""
+
+    _: KW_ONLY
     gpus_per_actor: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Share of a GPU for each encoder actor."""
     actors: PositiveInt | None = None

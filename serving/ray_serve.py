@@ -8,7 +8,7 @@ from ray.serve import Application
 from eigenslide.core.settings import validated
 from eigenslide.serving.settings import AppSettings
 
-_MOST_REQUESTS = 64
+_MAX_REQUESTS = 64
 
 
 def application(args: dict[str, Any]) -> Application:
@@ -25,7 +25,7 @@ def application(args: dict[str, Any]) -> Application:
     # Ray's access log would hold each request's path and query.
     deployment = serve.deployment(
         name="eigenslide",
-        max_ongoing_requests=_MOST_REQUESTS,
+        max_ongoing_requests=_MAX_REQUESTS,
         logging_config={"enable_access_log": False},
     )
     return deployment(serve.ingress(build)()).bind()

@@ -1,19 +1,28 @@
 """The settings of the verbs that use a model."""
 
 from dataclasses import KW_ONLY
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from eigenslide.core.settings import Location, OneOrMore, settings
-from eigenslide.pipelines.settings import SlideSettings
+from eigenslide.pipelines.settings import EncoderSettings, SlideSettings
 from eigenslide.training.cohorts.settings import PatientSettings
 
 TileCount = Annotated[int, Field(ge=0, le=100)]
 
 
 @settings
-class PredictSettings(SlideSettings, PatientSettings):
+class ScoringSettings(PatientSettings):
+    """What `predict` and the server share."""
+
+    _: KW_ONLY
+    least_tiles: PositiveInt | None = None
+    """The fewest tiles that give a score, in place of the model's own number."""
+
+
+@settings
+class PredictSettings(SlideSettings, ScoringSettings):
     """Score patients with a model, from slides or from stored features."""
 
     model: Location
@@ -31,8 +40,6 @@ class PredictSettings(SlideSettings, PatientSettings):
     """The clinical table's column of patient ids, if it can't be told."""
     out: Location | None = None
     """CSV file to write the scores to."""
-    least_tiles: PositiveInt | None = None
-    """The fewest tiles that give a score, in place of the model's own number."""
     top_tiles: TileCount = 0
     """How many of each patient's highest-scoring tiles to list in the result."""
 
@@ -61,7 +68,7 @@ class HeatmapSettings(PatientSettings):
 
 
 @settings
-class AppSettings(PatientSettings):
+class AppSettings(EncoderSettings, ScoringSettings):
     """What the HTTP app takes, whichever server runs it."""
 
     model: Location
@@ -83,16 +90,8 @@ class AppSettings(PatientSettings):
     """Score posted vectors that name no recipe, although any of the right width will then pass."""
     most_tiles: PositiveInt = 200_000
     """The most tiles of one patient, posted or found on slides."""
-    least_tiles: PositiveInt | None = None
-    """The fewest tiles that give a score, in place of the model's own number."""
     poll_s: Annotated[float, Field(ge=0.1)] = 5.0
     """Seconds between looks at the alias."""
-    weights: Location | None = None
-    """Path or s3:// URI of the encoder's weights, if they have moved."""
-    precision: Literal["auto", "fp32"] = "auto"
-    """With auto, half precision is used where the hardware has it and it gives the same vectors."""
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    """Where slides are encoded. With auto, on a GPU if there is one."""
 
 
 @settings

@@ -10,8 +10,7 @@ from eigenslide.core.errors import NotFoundError
 from eigenslide.core.identifiers import loose_id, patient_id_of, tcga_barcode
 from eigenslide.core.slide_table import SlideTable
 from eigenslide.store.feature_set import FeatureSet
-from eigenslide.store.layout import Bag, SlideRecord
-from eigenslide.store.sidecars import regrouped
+from eigenslide.store.layout import Bag, SlideRecord, regrouped
 from eigenslide.training.aggregators.summaries import Components, Summary
 from eigenslide.training.cohorts.settings import PatientSettings, SlideType
 from eigenslide.training.cohorts.slide_types import best_type, of_other_types

@@ -1,62 +1,59 @@
-"""Which slides a feature set takes, and writing them in bounded memory."""
+"""Which slides a feature set still needs, and committing them, for `embed` and `import` alike."""
 
 import hashlib
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pyarrow.fs import FileType
 
-from eigenslide.core.errors import InputError, SlideError, some_of
+from eigenslide.core.errors import InputError, JobError, SlideError, some_of, storage_errors
 from eigenslide.core.identifiers import (
-    content_of,
-    loose_id,
     patient_id_of,
-    short_hash,
     tcga_barcode,
 )
-from eigenslide.core.locations import filesystem, list_files, remove_file, write_file
+from eigenslide.core.locations import filesystem
 from eigenslide.core.progress import track
 from eigenslide.store.feature_set import FeatureSet, Staged
-from eigenslide.store.layout import SIDE_FOLDER, Failure, IngestReport, SlideRecord, Tiles
+from eigenslide.store.layout import IngestReport, SlideRecord, Tiles
 from eigenslide.store.recipe import Recipe
 
 log = logging.getLogger(__name__)
-
-_CONTENT = "content"
-
-THREADS = 4
+# Each commit rewrites the table's manifest, so slides are committed in batches, and the larger
+# the manifest, the larger the batch.
+COMMIT_EVERY_S = 3
+PAUSE_PER_COMMIT_SECOND = 10
+_THREADS = 4
 FRAGMENT_VALUES = 2**25
 """64 MB in half precision."""
 FRAGMENT_ROWS = 2**17
 """With narrow vectors it is the ids that fill memory."""
-COMMIT_EVERY_S = 10
 
 _TELLING_VALUES = 8
 
 
 @dataclass(frozen=True)
-class Needed:
+class SlideDiff:
     todo: list[SlideRecord]
     moved: dict[str, str]
     """Finished slides whose source now names another patient, with that patient."""
 
 
-def needed(
+def diff_slides(
     offered: Iterable[SlideRecord],
     known: Mapping[str, SlideRecord],
     *,
     outdated: Callable[[SlideRecord, SlideRecord], bool],
     patients_stated: bool = True,
     may_move: bool = False,
-) -> Needed:
+) -> SlideDiff:
     """Compare a source's slides with the stored ones. A patient corrected in the store stays.
 
     `outdated(stored, offered)` says whether a finished slide must be done again. Unless the user
@@ -65,7 +62,7 @@ def needed(
     pass from one patient to another.
     """
     todo, moved, changes = [], {}, []
-    without_patient = slides_without_patient(known.values())
+    without_patient = _slides_without_patient(known.values())
     for new in offered:
         old = known.get(new.slide_id)
         if old and old.patient_corrected:
@@ -91,10 +88,10 @@ def needed(
         _refuse_moves([(old, new) for old, new in changes if old.slide_id not in without_patient])
         given = some_of(f"{new.slide_id} to {new.patient_id}" for _, new in changes)
         log.info("slides that were each their own patient now go to a patient: %s", given)
-    return Needed(todo, moved)
+    return SlideDiff(todo, moved)
 
 
-def slides_without_patient(records: Iterable[SlideRecord]) -> set[str]:
+def _slides_without_patient(records: Iterable[SlideRecord]) -> set[str]:
     """The slides that are their own patient only because nobody said whose they are."""
     records = list(records)
     counts = Counter(record.patient_id for record in records)
@@ -136,164 +133,136 @@ def _refuse_namesake(old: SlideRecord, new: SlideRecord) -> None:
         )
 
 
-def patient_mark(patient_id: str) -> str:
-    return f"patient-{short_hash(loose_id(patient_id_of(patient_id)))}"
+class SlideWriter:
+    """Commits whole slides to feature sets in batches, and the rest when its block ends."""
+
+    def __init__(self, sets: Sequence[FeatureSet]) -> None:
+        self.outcomes: dict[str, SlideRecord] = {}
+        self.committed_at = time.time()
+        self.committing_s = 0.0
+        self.store_failed = False
+        self._sets = sets
+        self._pause_s: float = COMMIT_EVERY_S
+        self._ready: list[list[Staged]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if error_type is None:
+            self._commit()
+        elif not self.store_failed:
+            # The storage may be what failed, and its second failure must not hide the first.
+            with suppress(JobError, OSError), storage_errors():
+                self._commit()
+
+    def add(self, records: Sequence[SlideRecord], *staged: list[Staged]) -> None:
+        """Queue slides with all their rows. Each of `staged` has an entry for every set."""
+        # A retried task can answer twice. In a later commit, the second answer replaces the first.
+        if any(record.slide_id in self.outcomes for record in records):
+            self._commit()
+        self.outcomes |= {record.slide_id: record for record in records}
+        self._ready.extend(staged)
+
+    def add_without_rows(self, records: list[SlideRecord]) -> None:
+        """Queue slides that failed or have no tissue."""
+        self.add(records, [Staged(records, [])] * len(self._sets))
+
+    def commit_if_due(self) -> None:
+        if time.time() - self.committed_at > self._pause_s:
+            self._commit()
+
+    def _commit(self) -> None:
+        if not self._ready:
+            return
+        started = time.time()
+        try:
+            for number, features in enumerate(self._sets):
+                features.commit([staged[number] for staged in self._ready])
+        except Exception:
+            self.store_failed = True
+            raise
+        self._ready, self.committed_at = [], time.time()
+        took_s = self.committed_at - started
+        self._pause_s = max(COMMIT_EVERY_S, PAUSE_PER_COMMIT_SECOND * took_s)
+        self.committing_s += took_s
 
 
-def slide_mark(slide_id: str) -> str:
-    return f"slide-{short_hash(loose_id(slide_id))}"
-
-
-def content_mark(digest: str) -> str:
-    return f"{_CONTENT}-{short_hash(content_of(digest))}"
-
-
-class Erased:
-    """An empty file for each hash, so that two writers can't lose each other's."""
-
-    def __init__(self, store_uri: str) -> None:
-        self._uri = f"{store_uri}/{SIDE_FOLDER}/erased"
-
-    def marks(self) -> set[str]:
-        return {file.base_name for file in list_files(self._uri)}
-
-    def add(self, marks: Iterable[str]) -> None:
-        for mark in marks:
-            write_file(f"{self._uri}/{mark}", b"")
-
-    def remove(self, marks: Iterable[str]) -> None:
-        for mark in marks:
-            remove_file(f"{self._uri}/{mark}")
-
-
-class Admission:
-    """Decides which of one job's slides may enter. Those in `held` are there already."""
-
-    def __init__(self, store_uri: str, *, held: Set[str], readmit: bool) -> None:
-        self._erased, self._held, self._readmit = Erased(store_uri), held, readmit
-        self._marks = self._erased.marks()
-        self._knows_content = any(mark.startswith(_CONTENT) for mark in self._marks)
-        self._lifted: set[str] = set()
-        self.left_out: set[str] = set()
-
-    def admits(self, slide_id: str, patient_id: str, digest: Callable[[], str] = str) -> bool:
-        """`digest` may read the slide, so it is called only if the answer depends on it."""
-        if not self._marks or (slide_id in self._held and not self._readmit):
-            return True
-        found = self._marks & {slide_mark(slide_id), patient_mark(patient_id)}
-        if self._knows_content and (self._readmit or not found):
-            found |= self._marks & {content_mark(digest())}
-        if self._readmit:
-            self._lifted.update(found)
-        elif found:
-            self.left_out.add(slide_id)
-        return slide_id not in self.left_out
-
-    def note(self) -> None:
-        if self.left_out:
-            log.info(
-                "left out %s, because a purge erased them or their patient; --readmit takes them",
-                some_of(sorted(self.left_out)),
-            )
-
-    def commit(self) -> None:
-        """Later jobs need no flag for the slides and patients that this one readmitted."""
-        self._erased.remove(self._lifted)
-
-
-class Slide(NamedTuple):
+class SlideFeatures(NamedTuple):
     record: SlideRecord
     vectors: NDArray[Any]
     coords: NDArray[np.int32]
 
 
 @dataclass(frozen=True)
-class Offer:
+class ImportSource:
     """What a source holds. Its vectors are read only if the feature set lacks them."""
 
     recipe: Recipe
     records: list[SlideRecord]
     """Each with its number of tiles."""
-    read: Callable[[SlideRecord], Slide]
+    read: Callable[[SlideRecord], SlideFeatures]
     failed: list[SlideRecord] = field(default_factory=list)
 
 
 def ingest(
-    offer: Offer,
+    source: ImportSource,
     features: FeatureSet,
     known: Mapping[str, SlideRecord],
     *,
     may_move: bool = False,
     admits: Callable[[SlideRecord], bool] = lambda _: True,
 ) -> IngestReport:
-    """Bring a feature set up to date with a source. `may_move` is as for `needed`.
+    """Bring a feature set up to date with a source. `may_move` is as for `diff_slides`.
 
     `admits` is asked about a slide before it is read, and again once its content is known.
     """
-    offer = replace(
-        offer,
-        records=list(filter(admits, offer.records)),
-        failed=list(filter(admits, offer.failed)),
+    offered, failed = (list(filter(admits, each)) for each in (source.records, source.failed))
+    diff = diff_slides(
+        offered,
+        known,
+        outdated=lambda old, new: (old.stamp, old.mpp) != (new.stamp, new.mpp),
+        may_move=may_move,
     )
-    selection = needed(offer.records, known, outdated=outdated, may_move=may_move)
-    if selection.moved:
-        features.reassign(selection.moved, corrected=False)
-    waiting, committed_at = [Staged(offer.failed, [])], time.monotonic()
-    outcomes = list(offer.failed)
+    if diff.moved:
+        features.reassign(diff.moved, corrected=False)
 
     def stage(records: list[SlideRecord]) -> Staged:
-        read = (_tiles(offer, features, record) for record in records)
+        read = (_tiles(source, features, record) for record in records)
         return features.stage([tiles for tiles in read if admits(tiles.record)])
 
-    with track("Importing", total=len(selection.todo), unit="slides") as meter, threads() as pool:
-        for staged in pool.map(stage, _packs(selection.todo, offer.recipe.width)):
-            waiting.append(staged)
-            outcomes += staged.records
+    with (
+        track("Importing", total=len(diff.todo), unit="slides") as meter,
+        SlideWriter([features]) as writer,
+        thread_pool() as pool,
+    ):
+        writer.add_without_rows(failed)
+        for staged in pool.map(stage, _packs(diff.todo, source.recipe.width)):
+            writer.add(staged.records, [staged])
             meter.advance(len(staged.records))
-            if time.monotonic() - committed_at > COMMIT_EVERY_S:
-                features.commit(waiting)
-                waiting, committed_at = [], time.monotonic()
-    features.commit(waiting)
+            writer.commit_if_due()
     features.refresh_indices()
-    outcomes.sort(key=lambda record: record.slide_id)
-    done = [record for record in outcomes if record.state == "done"]
-    return IngestReport(
-        features=[features.name],
-        slides_done=len(done),
-        slides_skipped=len(offer.records) - len(selection.todo),
-        tiles=sum(record.tiles for record in done),
-        no_tissue=[record.slide_id for record in outcomes if record.state == "no tissue"],
-        failures=[
-            Failure(slide_id=r.slide_id, reason=r.reason) for r in outcomes if r.state == "failed"
-        ],
-    )
-
-
-def outdated(stored: SlideRecord, offered: SlideRecord) -> bool:
-    return stored.stamp != offered.stamp or stored.mpp != offered.mpp
+    skipped = len(offered) - len(diff.todo)
+    return IngestReport.of(writer.outcomes.values(), features=[features.name], skipped=skipped)
 
 
 @contextmanager
-def threads() -> Iterator[ThreadPoolExecutor]:
+def thread_pool() -> Iterator[ThreadPoolExecutor]:
     """A pool that drops its queue when the block fails or is interrupted."""
-    pool = ThreadPoolExecutor(THREADS)
+    pool = ThreadPoolExecutor(_THREADS)
     try:
         yield pool
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def failed(record: SlideRecord, reason: object) -> SlideRecord:
-    return record.model_copy(update={"state": "failed", "reason": str(reason), "tiles": 0})
-
-
 def _packs(records: Sequence[SlideRecord], width: int) -> Iterator[list[SlideRecord]]:
     """Slides that share a fragment."""
-    most_rows = min(FRAGMENT_ROWS, FRAGMENT_VALUES // width)
+    max_rows = min(FRAGMENT_ROWS, FRAGMENT_VALUES // width)
     pack: list[SlideRecord] = []
     rows = 0
     for record in records:
-        if pack and rows + record.tiles > most_rows:
+        if pack and rows + record.tiles > max_rows:
             yield pack
             pack, rows = [], 0
         pack.append(record)
@@ -302,13 +271,13 @@ def _packs(records: Sequence[SlideRecord], width: int) -> Iterator[list[SlideRec
         yield pack
 
 
-def _tiles(offer: Offer, features: FeatureSet, record: SlideRecord) -> Tiles:
+def _tiles(source: ImportSource, features: FeatureSet, record: SlideRecord) -> Tiles:
     try:
-        slide = offer.read(record)
+        slide = source.read(record)
         tiles = features.tiles_of(*slide)
     except SlideError as error:
         nothing = np.empty(0, np.int32)
-        return Tiles(failed(record, error), np.empty((0, 0)), nothing, nothing)
+        return Tiles(record.as_failed(error), np.empty((0, 0)), nothing, nothing)
     if slide.record.digest or _is_telling(tiles.vectors):
         return tiles
     digest = hashlib.sha256(f"{tiles.record.digest}{record.slide_id}".encode()).hexdigest()[:32]

@@ -4,9 +4,9 @@ A slide's record rides in the `slide` column of the first row of each run of its
 therefore committed, versioned and deleted with those tiles, and can never disagree with them.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -54,6 +54,10 @@ class SlideRecord(Frozen):
     quality: dict[str, float] = {}
     backend: str = ""
 
+    def as_failed(self, reason: object) -> Self:
+        change = {"state": "failed", "reason": str(reason), "tiles": 0, "tiles_lost": 0}
+        return self.model_copy(update=change)
+
 
 @dataclass(frozen=True)
 class Bag:
@@ -87,6 +91,20 @@ class IngestReport(Frozen):
     failures: list[Failure] = []
     erased: list[str] = []
     """The slides that were left out because a purge erased them or their patient."""
+
+    @classmethod
+    def of(cls, outcomes: Iterable[SlideRecord], *, features: list[str], skipped: int) -> Self:
+        records = sorted(outcomes, key=lambda record: record.slide_id)
+        done = [record for record in records if record.state == "done"]
+        failed = [record for record in records if record.state == "failed"]
+        return cls(
+            features=features,
+            slides_done=len(done),
+            slides_skipped=skipped,
+            tiles=sum(record.tiles for record in done),
+            no_tissue=[record.slide_id for record in records if record.state == "no tissue"],
+            failures=[Failure(slide_id=r.slide_id, reason=r.reason) for r in failed],
+        )
 
 
 @dataclass(frozen=True)
@@ -190,6 +208,16 @@ def whole_slide(runs: Sequence[SlideRecord]) -> SlideRecord:
     return runs[0].model_copy(update={"tiles": tiles, "tiles_lost": planned - tiles})
 
 
+def regrouped(records: Iterable[SlideRecord], patient_of: Mapping[str, str]) -> list[SlideRecord]:
+    """The slides under the patients given by slide id, unless corrected in the store."""
+    return [
+        record.model_copy(update={"patient_id": patient_of[record.slide_id]})
+        if record.slide_id in patient_of and not record.patient_corrected
+        else record
+        for record in records
+    ]
+
+
 def vectors_of(rows: pa.Table) -> NDArray[np.floating]:
     column = rows["vector"]
     values = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
@@ -197,20 +225,20 @@ def vectors_of(rows: pa.Table) -> NDArray[np.floating]:
     return vectors.reshape(len(rows), column.type.list_size)
 
 
-def coords_of(rows: pa.Table) -> NDArray[np.int32]:
+def _coords_of(rows: pa.Table) -> NDArray[np.int32]:
     return np.column_stack([rows["x"].to_numpy(), rows["y"].to_numpy()])
 
 
 def tiles_in(rows: pa.Table, record: SlideRecord) -> Tiles:
     files = None if rows["file"].null_count else rows["file"].to_pylist()
-    return Tiles(record, vectors_of(rows), coords_of(rows), rows["tile"].to_numpy(), files)
+    return Tiles(record, vectors_of(rows), _coords_of(rows), rows["tile"].to_numpy(), files)
 
 
 def bag_of(rows: pa.Table) -> Bag:
     """Rows in a fixed order, whichever order their workers finished in."""
     slide_ids = sorted(pc.unique(rows["slide_id"]).to_pylist())
     slide_index = pc.index_in(rows["slide_id"], pa.array(slide_ids, pa.string())).to_numpy()
-    features, coords = vectors_of(rows), coords_of(rows)
+    features, coords = vectors_of(rows), _coords_of(rows)
     place = slide_index.astype(np.int64) << 32 | rows["tile"].to_numpy()
     if (np.diff(place) < 0).any():
         order = np.argsort(place)

@@ -6,17 +6,51 @@ them to the same vectors.
 """
 
 import hashlib
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import Any, ClassVar, Literal
 
-from pydantic import PositiveInt, model_validator
+from pydantic import PositiveInt, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from eigenslide.core.settings import Frozen
 
 Stain = Literal["none", "macenko", "reinhard"]
 
 
-class Tiling(Frozen):
+class RecipePart(Frozen):
+    """A value whose dump and `repr` are hashed into stored names and keys.
+
+    A field outside `original_fields` appears in both only when it differs from its default. Adding
+    a field therefore changes the identity of nothing that is stored. Its default must mean what
+    the code did before the field existed, and must never change.
+    """
+
+    original_fields: ClassVar[tuple[str, ...]]
+    """The fields of the first release. Never add to these."""
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
+        return (pair for pair in super().__repr_args__() if pair[0] not in self._omitted())
+
+    @model_serializer(mode="wrap")
+    def _dump(self, dump: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
+        # Pydantic would take a return annotation for this model's JSON schema.
+        return {name: value for name, value in dump(self).items() if name not in self._omitted()}
+
+    def _omitted(self) -> set[str]:
+        return {
+            name
+            for name, field in type(self).model_fields.items()
+            if name not in self.original_fields
+            and getattr(self, name) == field.get_default(call_default_factory=True)
+        }
+
+
+class Tiling(RecipePart):
     """From a slide to RGB tiles. A rule's name changes whenever its result does."""
+
+    original_fields = (
+        *("tile_px", "mpp", "resampling"),
+        *("tissue", "annotated_regions", "icc_profile", "stain"),
+    )
 
     tile_px: int = 224
     mpp: float = 0.5
@@ -31,12 +65,14 @@ class Tiling(Frozen):
         return self.tile_px * self.mpp
 
 
-class Folds(Frozen):
+class Folds(RecipePart):
     """What networks that learned from labels remember. There is one for each fold.
 
     A vector is their outputs side by side, in blocks. Each network trained on the patients of all
     folds but its own.
     """
+
+    original_fields = ("count", "classes", "patients", "slides", "heads")
 
     count: PositiveInt
     classes: tuple[str, ...]
@@ -51,8 +87,13 @@ class Folds(Frozen):
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:20]
 
 
-class Encoding(Frozen):
+class Encoding(RecipePart):
     """From an RGB tile to a vector."""
+
+    original_fields = (
+        *("name", "source", "library", "architecture", "options", "stage"),
+        *("weights_sha256", "input_px", "crop_px", "mean", "std", "pooling", "folds"),
+    )
 
     name: str
     """What the user called the encoder. Neither this nor `source` says which encoder it is."""
@@ -79,8 +120,10 @@ class Encoding(Frozen):
         return self.model_dump(exclude={"name", "source", "folds"}) | training
 
 
-class Recipe(Frozen):
+class Recipe(RecipePart):
     """Vectors of different recipes never mix."""
+
+    original_fields = ("width", "tiling", "encoding", "imported", "holds", "probe")
 
     width: int
     tiling: Tiling | None = None
@@ -138,6 +181,5 @@ class Recipe(Frozen):
             **(self.encoding.identity() if self.encoding else {}),
             **{f"imported {key}": value for key, value in (self.imported or {}).items()},
             **({"probe": self.probe.identity()} if self.probe else {}),
-            "width": self.width,
-            "holds": self.holds,
+            **self.model_dump(exclude={"tiling", "encoding", "imported", "probe"}),
         }

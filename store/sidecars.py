@@ -23,18 +23,19 @@ from eigenslide.store.recipe import Recipe
 from eigenslide.store.unfinished import UNFINISHED
 
 _ByFragment = dict[str, list[SlideRecord]]
-_SAVED = TypeAdapter(_ByFragment)
+_SAVED_INVENTORY = TypeAdapter(_ByFragment)
 
-_SCHEMA = pa.schema({"slide_id": pa.string(), "slide": pa.string()})
+_OUTCOME_SCHEMA = pa.schema({"slide_id": pa.string(), "slide": pa.string()})
 
-LONGEST_NAME = 200
+_MAX_NAME_LENGTH = 200
 
 
 class Inventory:
-    """Reads each fragment's records once, however many versions share the fragment.
+    """Which slides one version of a table holds.
 
-    What was read is saved at `cache_uri`, which spares the next process a request for every
-    fragment. It is filed by the fragments' content, so it can be incomplete but never wrong.
+    Each fragment's records are read once, however many versions share the fragment. What was read
+    is saved at `cache_uri`, which spares the next process a request for every fragment. It is filed
+    by the fragments' content, so it can be incomplete but never wrong.
     """
 
     def __init__(self, cache_uri: str) -> None:
@@ -54,12 +55,14 @@ class Inventory:
         return slides
 
     def save(self, table: lance.LanceDataset) -> None:
-        write_file(self.cache_uri, _SAVED.dump_json(self._read(table), exclude_defaults=True))
+        write_file(
+            self.cache_uri, _SAVED_INVENTORY.dump_json(self._read(table), exclude_defaults=True)
+        )
 
     def _read(self, table: lance.LanceDataset) -> _ByFragment:
         known = self._runs
         if known is None:
-            known = _SAVED.validate_json(read_file(self.cache_uri) or "{}")
+            known = _SAVED_INVENTORY.validate_json(read_file(self.cache_uri) or "{}")
         fragments = table.get_fragments()
         keys = {fragment.fragment_id: _content_key(fragment) for fragment in fragments}
         runs = {key: known.get(key, []) for key in keys.values()}
@@ -84,7 +87,7 @@ def _content_key(fragment: lance.LanceFragment) -> str:
 
 
 class Outcomes:
-    """A log in a table of its own. The last entry for a slide holds."""
+    """The slides that have no rows, as a log in a table of its own. A slide's last entry holds."""
 
     def __init__(self, uri: str) -> None:
         self.uri = uri
@@ -104,13 +107,15 @@ class Outcomes:
     def add(self, records: Sequence[SlideRecord]) -> None:
         if records:
             rows = [{"slide_id": r.slide_id, "slide": r.model_dump_json()} for r in records]
-            create_table(self.uri, _SCHEMA).insert(pa.Table.from_pylist(rows, _SCHEMA))
+            create_table(self.uri, _OUTCOME_SCHEMA).insert(
+                pa.Table.from_pylist(rows, _OUTCOME_SCHEMA)
+            )
 
     def delete(self, slide_ids: Collection[str]) -> None:
         if slide_ids:
             self.drop(lambda record: record.slide_id in slide_ids)
 
-    def settle(self, folder: str, *, still_failing: Collection[str]) -> None:
+    def forget_downloads(self, folder: str, *, still_failing: Collection[str]) -> None:
         """Forget the downloads and links under a folder that a new listing no longer shows.
 
         What they have become may have another id, which would leave the failure for ever.
@@ -138,7 +143,7 @@ class Outcomes:
 
 @dataclass(frozen=True)
 class Derived:
-    """Filed by recipe and slide content, so an array is never served for other vectors."""
+    """Arrays computed from bags. They are filed by recipe and content, so none is ever stale."""
 
     uri: str
     recipe: Recipe
@@ -179,17 +184,11 @@ class Derived:
         return f"{self.uri}/{short_hash(key, self.recipe.model_dump_json(), content)}.npy"
 
 
-def mask_uri(side_uri: str, slide_id: str) -> str:
-    return f"{side_uri}/masks/{file_name_of(slide_id)}.jpg"
-
-
-def file_name_of(slide_id: str) -> str:
-    name = quote(slide_id, safe="")
-    return name if len(name) <= LONGEST_NAME else short_hash(slide_id)
-
-
 class Grouping:
-    """A file beside the table, since writing the patients into its rows would copy every vector."""
+    """Whose the slides are that were stored without a patient, as the tables of `tune` last said.
+
+    It is a file beside the table, since writing the patients into its rows would copy every vector.
+    """
 
     def __init__(self, uri: str) -> None:
         self.uri = uri
@@ -206,11 +205,10 @@ class Grouping:
             self.write({s: patient for s, patient in patient_of.items() if s not in slide_ids})
 
 
-def regrouped(records: Iterable[SlideRecord], patient_of: Mapping[str, str]) -> list[SlideRecord]:
-    """The slides under those patients, except where a patient was corrected in the store."""
-    return [
-        record.model_copy(update={"patient_id": patient_of[record.slide_id]})
-        if record.slide_id in patient_of and not record.patient_corrected
-        else record
-        for record in records
-    ]
+def mask_uri(side_uri: str, slide_id: str) -> str:
+    return f"{side_uri}/masks/{file_name_of(slide_id)}.jpg"
+
+
+def file_name_of(slide_id: str) -> str:
+    name = quote(slide_id, safe="")
+    return name if len(name) <= _MAX_NAME_LENGTH else short_hash(slide_id)

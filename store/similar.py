@@ -16,7 +16,7 @@ from eigenslide.store.layout import one_of
 
 INDEX = "vector"
 # Below this many values, comparing with every tile is quick, and exact.
-FEWEST_INDEXED_VALUES = 2**21
+MIN_INDEXED_VALUES = 2**21
 PROBED_PARTITIONS = 24
 REFINE_FACTOR = 3
 
@@ -87,7 +87,7 @@ def ensure_index(features: FeatureSet) -> None:
     """Index a large set's vectors, once. Later jobs add their own rows to the index."""
     table = features.table()
     rows = table.count_rows()
-    if rows * features.recipe.width < FEWEST_INDEXED_VALUES:
+    if rows * features.recipe.width < MIN_INDEXED_VALUES:
         return
     if INDEX not in {index.name for index in table.describe_indices()}:
         log.info("indexing %s vectors for search; later searches skip this", f"{rows:,}")

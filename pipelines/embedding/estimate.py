@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
-from typing import Literal
 
 import numpy as np
 
@@ -20,11 +19,12 @@ from eigenslide.pipelines.embed import (
     tiling_of,
 )
 from eigenslide.pipelines.embedding.planner import Todo, plan_slide, select
-from eigenslide.pipelines.embedding.work import CRASHED, blame
+from eigenslide.pipelines.embedding.work import CRASHED, classify_failure
 from eigenslide.pipelines.encoders import Encoder, EncoderSpec, load_encoder
+from eigenslide.pipelines.encoders.load import local_device
 from eigenslide.pipelines.runtime.processes import map_isolated
 from eigenslide.pipelines.settings import RecipeSettings
-from eigenslide.pipelines.slides.grid import check_scale
+from eigenslide.pipelines.slides.grid import lay_grid
 from eigenslide.pipelines.slides.slide import open_slide
 from eigenslide.pipelines.sources import Sources
 from eigenslide.store.feature_store import FeatureStore
@@ -35,7 +35,7 @@ SAMPLED_SLIDES = 16
 TIMED_S = 2
 
 
-class Forecast(Frozen):
+class CostEstimate(Frozen):
     slides: int
     patients: int
     slides_skipped: int
@@ -50,7 +50,7 @@ class Forecast(Frozen):
     seconds: float | None = None
 
 
-def forecast(sources: Sources, settings: RecipeSettings) -> Forecast:
+def estimate_cost(sources: Sources, settings: RecipeSettings) -> CostEstimate:
     store, tiling = FeatureStore.of(settings), tiling_of(settings, sources)
     names = feature_set_names(settings) if settings.features and settings.encoder else []
     encoders = encoders_of(settings)
@@ -62,7 +62,7 @@ def forecast(sources: Sources, settings: RecipeSettings) -> Forecast:
     rate = 1 / sum(1 / _rate(each, settings) for each in encoders) if encoders and tiles else None
     recipes = [recipe_of(each, tiling) for each in encoders]
     tile_bytes = sum(each.width * np.dtype(vector_dtype(each)).itemsize for each in recipes)
-    return Forecast(
+    return CostEstimate(
         slides=len(sources.slides),
         patients=len({source.patient_id for source in sources.slides}),
         slides_skipped=len(sources.slides) - len(todos),
@@ -105,21 +105,17 @@ def _inspect(todo: Todo, *, tiling: Tiling, sample: set[str]) -> tuple[float, in
     source, record = todo
     try:
         with open_slide(source.uri, mpp=source.mpp, fallback_mpp=source.fallback_mpp) as slide:
-            check_scale(slide, tiling)
+            lay_grid(slide, tiling)
             area_um2 = slide.size_level0[0] * slide.size_level0[1] * slide.mpp**2
         sampled = source.slide_id in sample
         return area_um2, len(plan_slide(source, record, tiling)[0].run) if sampled else None
     except Exception as error:
-        return Failure(slide_id=source.slide_id, reason=blame(record, error).reason)
+        return Failure(slide_id=source.slide_id, reason=classify_failure(record, error).reason)
 
 
 def _rate(spec: EncoderSpec, settings: RecipeSettings) -> float:
     """Tiles a second of the bare encoder on this machine."""
-    import torch
-
-    on_gpu = settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available())
-    device: Literal["cpu", "cuda"] = "cuda" if on_gpu else "cpu"
-    threads = os.cpu_count() or 1
+    device, threads = local_device(settings.device), os.cpu_count() or 1
     encoder = load_encoder(spec, device=device, precision=settings.precision, threads=threads)
     return encoding_rate(encoder, spec.encoding.input_px, seconds=TIMED_S)
 

@@ -1,4 +1,7 @@
-"""What travels between the driver, the planners and the actors, and whose fault a failure is."""
+"""What travels between the driver, the planners and the actors, and what a failure means.
+
+Pixels never travel. An error is one slide's, unless every other slide would meet it too.
+"""
 
 import errno
 import threading
@@ -21,12 +24,12 @@ from eigenslide.pipelines.slides.slide import open_slide
 from eigenslide.pipelines.slides.stain import StainEstimate
 from eigenslide.pipelines.slides.tiles import TileBatch, TilePlan, read_tile_files, read_tiles
 from eigenslide.store.feature_set import FeatureSet, Staged
-from eigenslide.store.layout import SlideRecord
+from eigenslide.store.layout import SlideRecord, whole_slide
 
 Read = Callable[[int, int], Iterator[TileBatch]]
 """Reads the tiles from a start to a stop within the run. Indices count from that start."""
 
-MOST_LOST_SHARE = 0.05
+MAX_LOST_SHARE = 0.05
 # One damaged stored tile can touch four of ours, however small the slide is.
 ALWAYS_TOLERATED_LOSS = 4
 
@@ -47,6 +50,8 @@ _queue_for_turns = threading.Lock()
 
 @dataclass(frozen=True)
 class SlideRun:
+    """A run of tiles that lie in a slide."""
+
     uri: str
     mpp: float
     plan: TilePlan
@@ -70,6 +75,8 @@ class SlideRun:
 
 @dataclass(frozen=True)
 class FileRun:
+    """A run of pre-cut tiles, one to an image file."""
+
     files: Sequence[str]
     coords: NDArray[np.int32]
     stain: StainEstimate | None
@@ -97,7 +104,7 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Piece:
+class SlideChunk:
     """A whole slide, or a run of a large one. Its record counts the whole slide's tiles."""
 
     record: SlideRecord
@@ -108,24 +115,27 @@ class Piece:
     def is_whole(self) -> bool:
         return len(self.run) == self.record.tiles
 
+    def part(self, start: int, stop: int) -> Self:
+        return replace(self, run=self.run.part(start, stop), first=self.first + start)
+
 
 @dataclass
-class Unit:
-    """One call's work for an actor: several small slides, or one piece of a large one."""
+class WorkBatch:
+    """One call's work for an actor: several small slides, or one chunk of a large one."""
 
-    pieces: list[Piece] = field(default_factory=list)
-    settled: list[SlideRecord] = field(default_factory=list)
+    chunks: list[SlideChunk] = field(default_factory=list)
+    without_rows: list[SlideRecord] = field(default_factory=list)
     """Slides that planning found blank or unusable."""
     planning_s: float = 0
 
     @property
     def tiles(self) -> int:
-        return sum(len(piece.run) for piece in self.pieces)
+        return sum(len(chunk.run) for chunk in self.chunks)
 
 
 @dataclass(frozen=True)
-class Part:
-    """The staged rows of one piece of a large slide, for each target."""
+class StagedChunk:
+    """The staged rows of one chunk of a large slide, for each target."""
 
     first: int
     planned: int
@@ -134,37 +144,35 @@ class Part:
 
 
 @dataclass
-class Receipt:
-    """An actor's answer for a unit. Failures are answers too, so that none goes unrecorded."""
+class BatchResult:
+    """An actor's answer for a batch. Failures are answers too, so that none goes unrecorded."""
 
     whole: list[list[Staged]] = field(default_factory=list)
     """Groups of whole slides, each staged for every target."""
-    parts: list[Part] = field(default_factory=list)
-    settled: list[SlideRecord] = field(default_factory=list)
+    parts: list[StagedChunk] = field(default_factory=list)
+    without_rows: list[SlideRecord] = field(default_factory=list)
     seconds: Counter[str] = field(default_factory=Counter)
     first_tile_at: float | None = None
 
 
-def failed(record: SlideRecord, reason: str) -> SlideRecord:
-    change = {"state": "failed", "reason": reason, "tiles": 0, "tiles_lost": 0}
-    return record.model_copy(update=change)
-
-
-def check_losses(record: SlideRecord) -> None:
+def checked_slide(chunks: Sequence[SlideRecord]) -> SlideRecord:
+    """A slide's record from those of its chunks, or an error if too many tiles were lost."""
+    record = whole_slide(chunks)
     lost, planned = record.tiles_lost, record.tiles + record.tiles_lost
-    if lost > max(ALWAYS_TOLERATED_LOSS, MOST_LOST_SHARE * planned) or lost > record.tiles:
+    if lost > max(ALWAYS_TOLERATED_LOSS, MAX_LOST_SHARE * planned) or lost > record.tiles:
         raise SlideError(f"{lost:,} of its {planned:,} tiles are damaged; copy or scan it again")
+    return record
 
 
-def blame(record: SlideRecord, error: Exception) -> SlideRecord:
+def classify_failure(record: SlideRecord, error: Exception) -> SlideRecord:
     """The record of a slide that raised `error`. Errors of other causes are raised again."""
     if isinstance(error, EigenslideError) and not isinstance(error, SlideError):
         raise error
     if cause := _general_cause(error) or _folder_is_gone(record.source):
         raise outage(f"the storage failed while {record.source} was read", cause) from error
     if isinstance(error, SlideError):
-        return failed(record, str(error))
-    return failed(record, f"it can't be read ({type(error).__name__}: {error})")
+        return record.as_failed(str(error))
+    return record.as_failed(f"it can't be read ({type(error).__name__}: {error})")
 
 
 def _general_cause(error: BaseException | None) -> OSError | None:
@@ -193,7 +201,10 @@ def _folder_is_gone(uri: str) -> str | None:
 
 
 class Attempts:
-    """Counts attempts in the store before they begin, since a crash leaves no time to."""
+    """Finds the slide or encoder that kills its process, which Ray would retry for ever.
+
+    Attempts are counted in the store before they begin, since a crash leaves no time to.
+    """
 
     def __init__(self, folder_uri: str) -> None:
         self.folder_uri = folder_uri

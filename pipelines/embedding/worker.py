@@ -1,4 +1,7 @@
-"""The encoder actor's work: decoding ahead of the encoder, and staging the rows."""
+"""From chunks of slides to rows: decoding ahead of the encoders, and staging what they give.
+
+`SlideEncoder` serves both the Ray actors, through `Worker`, and the server's slide jobs.
+"""
 
 import threading
 import time
@@ -6,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Literal
 
@@ -16,24 +19,24 @@ from numpy.typing import NDArray
 from eigenslide.pipelines.embedding.work import (
     CRASHED,
     Attempts,
-    Part,
-    Piece,
+    BatchResult,
     Read,
-    Receipt,
+    SlideChunk,
+    StagedChunk,
     Target,
-    TileRun,
-    Unit,
-    blame,
-    check_losses,
-    failed,
+    WorkBatch,
+    checked_slide,
+    classify_failure,
 )
 from eigenslide.pipelines.encoders import Encoder, load_encoder
+from eigenslide.pipelines.encoders.resolve import EncoderSpec
 from eigenslide.pipelines.slides.tiles import TileBatch
 from eigenslide.store.feature_set import Staged
 from eigenslide.store.layout import Tiles, storable
+from eigenslide.store.recipe import Recipe
 
-FEWEST_CHUNK_TILES = 64
-MOST_CHUNK_VALUES = 2**24
+_MIN_BLOCK_TILES = 64
+_MAX_BLOCK_VALUES = 2**24
 
 
 @dataclass
@@ -52,26 +55,41 @@ class Clock:
             self.seconds.update({step: time.perf_counter() - started})
 
 
-class Encoded:
-    """One run's vectors, filled in as its tiles arrive. Its slide is open only while it is read."""
+class EncodedChunk:
+    """A chunk's vectors, filled in as its tiles arrive. Its slide is open only while it is read."""
 
-    def __init__(self, run: TileRun, widths: Sequence[int]) -> None:
-        self.vectors = [np.empty((len(run), width), np.float32) for width in widths]
-        self.arrived = np.zeros(len(run), bool)
-        self.error: Exception | None = None
-        self._run, self._unread = run, len(run)
+    def __init__(self, chunk: SlideChunk, recipes: Sequence[Recipe]) -> None:
+        tiles = len(chunk.run)
+        self.vectors = [np.empty((tiles, recipe.width), np.float32) for recipe in recipes]
+        self.arrived = np.zeros(tiles, bool)
+        self._chunk, self._recipes, self._unread = chunk, recipes, tiles
         self._lock, self._open = threading.Lock(), ExitStack()
         self._read: Read | None = None
+        self._error: Exception | None = None
+
+    def rows(self) -> list[Tiles]:
+        """For each recipe, without the tiles that were lost. Raises what reading raised."""
+        if self._error:
+            raise self._error
+        chunk, run, kept = self._chunk, self._chunk.run, np.flatnonzero(self.arrived)
+        counts = {"tiles": len(kept), "tiles_lost": chunk.record.tiles - len(kept)}
+        record = chunk.record.model_copy(update=counts)
+        files = [PurePath(run.files[index]).name for index in kept.tolist()] if run.files else None
+        coords, numbers = run.coords[kept], chunk.first + kept
+        return [
+            Tiles(record, storable(vectors[kept], recipe), coords, numbers, files)
+            for recipe, vectors in zip(self._recipes, self.vectors, strict=True)
+        ]
 
     def read(self, start: int, stop: int, sizes: Sequence[int]) -> list[TileBatch]:
         try:
             with self._lock:
-                if self.error:
+                if self._error:
                     return []
-                self._read = self._read or self._open.enter_context(self._run.opened(sizes))
+                self._read = self._read or self._open.enter_context(self._chunk.run.opened(sizes))
             return list(self._read(start, stop))
         except Exception as error:
-            self.error = error
+            self._error = error
             return []
         finally:
             with self._lock:
@@ -80,42 +98,57 @@ class Encoded:
                     self._open.close()
 
 
-Span = tuple[Encoded, int, int]
+Span = tuple[EncodedChunk, int, int]
 
 
-class Streamer:
-    """Holds at most one chunk of pixels for each reading thread, whatever the slides' size."""
+class SlideEncoder:
+    """Runs several encoders on tiles that are decoded once.
 
-    def __init__(self, encoders: Sequence[tuple[Encoder, int, int]], *, threads: int) -> None:
-        """Each encoder comes with the side of its input and the width of its output."""
-        self._encoders = encoders
-        self._sizes = sorted({input_px for _, input_px, _ in encoders})
-        wanted = max(FEWEST_CHUNK_TILES, *(e.batch_size for e, _, _ in encoders))
-        widest = max(width for _, _, width in encoders)
-        self._chunk_tiles = max(1, min(wanted, MOST_CHUNK_VALUES // widest))
-        self._lanes = ThreadPoolExecutor(max(encoder.lanes for encoder, _, _ in encoders))
+    It holds at most one block of pixels for each reading thread, whatever the slides' size.
+    """
+
+    def __init__(
+        self,
+        encoders: Sequence[tuple[EncoderSpec, Recipe]],
+        *,
+        device: Literal["cpu", "cuda"],
+        precision: Literal["auto", "fp32"],
+        threads: int,
+    ) -> None:
+        self._recipes = [recipe for _, recipe in encoders]
+        self._input_px = [spec.encoding.input_px for spec, _ in encoders]
+        self._sizes = sorted(set(self._input_px))
+        self._encoders = [
+            load_encoder(spec, device=device, precision=precision, threads=threads)
+            for spec, _ in encoders
+        ]
+        self.backends = [encoder.backend for encoder in self._encoders]
+        wanted = max(_MIN_BLOCK_TILES, *(encoder.batch_size for encoder in self._encoders))
+        widest = max(recipe.width for recipe in self._recipes)
+        self._block_tiles = max(1, min(wanted, _MAX_BLOCK_VALUES // widest))
+        self._lanes = ThreadPoolExecutor(max(encoder.lanes for encoder in self._encoders))
         self._readers = ThreadPoolExecutor(threads + 1)
 
-    def encode(self, runs: Sequence[TileRun], clock: Clock) -> list[Encoded]:
-        results = [Encoded(run, [width for _, _, width in self._encoders]) for run in runs]
-        chunks = _chunks(results, self._chunk_tiles)
-        list(self._readers.map(lambda chunk: self._encode_chunk(chunk, clock), chunks))
+    def encode(self, chunks: Sequence[SlideChunk], clock: Clock) -> list[EncodedChunk]:
+        results = [EncodedChunk(chunk, self._recipes) for chunk in chunks]
+        blocks = _blocks(results, self._block_tiles)
+        list(self._readers.map(lambda block: self._encode_block(block, clock), blocks))
         return results
 
-    def _encode_chunk(self, chunk: Sequence[Span], clock: Clock) -> None:
+    def _encode_block(self, block: Sequence[Span], clock: Clock) -> None:
         with clock.timing("reading"):
             batches = [
                 (result, start + batch.index, batch)
-                for result, start, stop in chunk
+                for result, start, stop in block
                 for batch in result.read(start, stop, self._sizes)
                 if len(batch.index)
             ]
         if not batches:
             return
         edges = np.cumsum([len(places) for _, places, _ in batches])[:-1]
-        for target, (encoder, input_px, _) in enumerate(self._encoders):
+        for target, input_px in enumerate(self._input_px):
             pixels = np.concatenate([batch.pixels[input_px] for _, _, batch in batches])
-            vectors = np.split(self._on_lanes(encoder, pixels, clock), edges)
+            vectors = np.split(self._on_lanes(self._encoders[target], pixels, clock), edges)
             for (result, places, _), rows in zip(batches, vectors, strict=True):
                 result.vectors[target][places] = rows
                 result.arrived[places] = True
@@ -133,24 +166,26 @@ class Streamer:
         return np.concatenate(list(self._lanes.map(encode, range(0, len(pixels), step))))
 
 
-def _chunks(results: Sequence[Encoded], chunk_tiles: int) -> Iterator[list[Span]]:
-    """Spans that add up to full chunks across the ends of slides."""
-    chunk: list[Span] = []
-    room = chunk_tiles
+def _blocks(results: Sequence[EncodedChunk], block_tiles: int) -> Iterator[list[Span]]:
+    """Spans that add up to full blocks across the ends of slides."""
+    block: list[Span] = []
+    room = block_tiles
     for result in results:
         start, tiles = 0, len(result.arrived)
         while start < tiles:
             stop = min(start + room, tiles)
-            chunk.append((result, start, stop))
+            block.append((result, start, stop))
             start, room = stop, room - (stop - start)
             if not room:
-                yield chunk
-                chunk, room = [], chunk_tiles
-    if chunk:
-        yield chunk
+                yield block
+                block, room = [], block_tiles
+    if block:
+        yield block
 
 
 class Worker:
+    """An encoder actor's work: a batch in, staged rows out."""
+
     def __init__(
         self,
         targets: Sequence[Target],
@@ -161,77 +196,48 @@ class Worker:
         threads: int,
     ) -> None:
         self._targets, self._attempts = targets, attempts
-        specs = [target.encoder for target in targets]
-        encoders = [
-            load_encoder(spec, device=device, precision=precision, threads=threads)
-            for spec in specs
-        ]
-        self._backends = [encoder.backend for encoder in encoders]
-        self._streamer = Streamer(
-            [
-                (e, spec.encoding.input_px, spec.width)
-                for e, spec in zip(encoders, specs, strict=True)
-            ],
-            threads=threads,
-        )
+        encoders = [(target.encoder, target.features.recipe) for target in targets]
+        self._encoder = SlideEncoder(encoders, device=device, precision=precision, threads=threads)
 
-    def embed(self, unit: Unit) -> Receipt:
-        receipt, clock = Receipt(settled=list(unit.settled)), Clock()
-        if unit.pieces:
+    def embed(self, batch: WorkBatch) -> BatchResult:
+        result, clock = BatchResult(without_rows=list(batch.without_rows)), Clock()
+        if batch.chunks:
             self._attempts.run(
-                {f"encode {piece.first} {piece.record.slide_id}": piece for piece in unit.pieces},
-                lambda pieces: self._embed(pieces, receipt, clock),
-                give_up=lambda piece: receipt.settled.append(failed(piece.record, CRASHED)),
+                {f"encode {chunk.first} {chunk.record.slide_id}": chunk for chunk in batch.chunks},
+                lambda chunks: self._embed(chunks, result, clock),
+                give_up=lambda chunk: result.without_rows.append(chunk.record.as_failed(CRASHED)),
             )
-        receipt.seconds.update({**clock.seconds, "planning": unit.planning_s})
-        receipt.first_tile_at = clock.first_tile_at
-        return receipt
+        result.seconds.update({**clock.seconds, "planning": batch.planning_s})
+        result.first_tile_at = clock.first_tile_at
+        return result
 
-    def _embed(self, pieces: Sequence[Piece], receipt: Receipt, clock: Clock) -> None:
-        results = self._streamer.encode([piece.run for piece in pieces], clock)
-        whole = []
+    def _embed(self, chunks: Sequence[SlideChunk], result: BatchResult, clock: Clock) -> None:
+        all_encoded, whole = self._encoder.encode(chunks, clock), []
         with clock.timing("writing"):
-            for piece, result in zip(pieces, results, strict=True):
+            for chunk, encoded in zip(chunks, all_encoded, strict=True):
                 try:
-                    tiles = self._tiles(piece, result)
+                    rows = encoded.rows()
+                    if chunk.is_whole:
+                        checked_slide([rows[0].record])
                 except Exception as error:
-                    receipt.settled.append(blame(piece.record, error))
+                    result.without_rows.append(classify_failure(chunk.record, error))
                     continue
-                if piece.is_whole:
-                    whole.append(tiles)
+                if chunk.is_whole:
+                    whole.append(rows)
                 else:
-                    staged = self._stage([tiles])
-                    receipt.parts.append(
-                        Part(piece.first, len(piece.run), piece.record.tiles, staged)
+                    staged = self._stage([rows])
+                    result.parts.append(
+                        StagedChunk(chunk.first, len(chunk.run), chunk.record.tiles, staged)
                     )
             if whole:
-                receipt.whole.append(self._stage(whole))
-
-    def _tiles(self, piece: Piece, result: Encoded) -> list[Tiles]:
-        """The piece's rows for each target."""
-        if result.error:
-            raise result.error
-        kept, run = np.flatnonzero(result.arrived), piece.run
-        counts = {"tiles": len(kept), "tiles_lost": piece.record.tiles - len(kept)}
-        record = piece.record.model_copy(update=counts)
-        if piece.is_whole:
-            check_losses(record)
-        files = [PurePath(run.files[index]).name for index in kept.tolist()] if run.files else None
-        return [
-            Tiles(
-                record.model_copy(update={"backend": backend}),
-                storable(vectors[kept], target.features.recipe),
-                run.coords[kept],
-                piece.first + kept,
-                files,
-            )
-            for target, backend, vectors in zip(
-                self._targets, self._backends, result.vectors, strict=True
-            )
-        ]
+                result.whole.append(self._stage(whole))
 
     def _stage(self, slides: Sequence[Sequence[Tiles]]) -> list[Staged]:
-        return [
-            target.features.stage([tiles[number] for tiles in slides])
-            for number, target in enumerate(self._targets)
-        ]
+        """`slides` holds each slide's rows for every target."""
+        staged = []
+        for number, target in enumerate(self._targets):
+            backend = {"backend": self._encoder.backends[number]}
+            own = (rows[number] for rows in slides)
+            runs = [replace(run, record=run.record.model_copy(update=backend)) for run in own]
+            staged.append(target.features.stage(runs))
+        return staged

@@ -1,7 +1,7 @@
 """From uint8 tiles to vectors. Importing this package imports neither torch nor OpenVINO."""
 
-from eigenslide.pipelines.encoders.describe import RECOMMENDED, EncoderRecord, catalogue
 from eigenslide.pipelines.encoders.load import Encoder, load_encoder, write_random_encoder
+from eigenslide.pipelines.encoders.records import RECOMMENDED, EncoderRecord, catalogue
 from eigenslide.pipelines.encoders.resolve import (
     POOLINGS,
     EncoderSpec,

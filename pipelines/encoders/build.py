@@ -1,4 +1,4 @@
-"""From an encoding to its network in plain fp32 torch: uint8 tiles in, vectors out."""
+"""From an encoding to its network in plain fp32 torch, with every weight accounted for."""
 
 import inspect
 import json
@@ -15,7 +15,9 @@ from timm.layers.mlp import SwiGLUPacked
 from torch import Tensor, nn
 
 from eigenslide.core.errors import InputError, some_of
-from eigenslide.pipelines.encoders.finetuned import first_kept_class, heads_of, parted
+from eigenslide.pipelines.encoders.finetuned import first_kept_class, heads_of, split_states
+from eigenslide.pipelines.encoders.network import TileNetwork
+from eigenslide.pipelines.encoders.speedups import skip_unused_tokens
 from eigenslide.pipelines.encoders.weights import weights_of
 from eigenslide.store.recipe import Encoding, Folds
 
@@ -24,76 +26,8 @@ _MISFITS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError
 _TRAINING_ONLY = ("mask_token", "AuxLogits")
 
 
-class TileNetwork(nn.Module):
-    """Crop, normalise, run a backbone with timm's methods, and pool.
-
-    Takes uint8 (n, side, side, 3) and gives (n, width).
-    """
-
-    scale: Tensor
-    shift: Tensor
-
-    def __init__(
-        self,
-        backbone: nn.Module,
-        *,
-        mean: Sequence[float],
-        std: Sequence[float],
-        pooling: str,
-        stage: int | None = None,
-        crop_px: int | None = None,
-    ) -> None:
-        super().__init__()
-        self.backbone: Any = backbone
-        self.pooling, self.stage, self.crop_px = pooling, stage, crop_px
-        self.register_buffer("scale", 1 / (255 * torch.tensor(std)))
-        self.register_buffer("shift", -torch.tensor(mean) / torch.tensor(std))
-        self.eval().requires_grad_(False)
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        if self.crop_px:
-            start = (pixels.shape[1] - self.crop_px) // 2
-            pixels = pixels[:, start : start + self.crop_px, start : start + self.crop_px]
-        # The permutation moves no data: it leaves the images in channels-last order.
-        images = (pixels.float() * self.scale + self.shift).permute(0, 3, 1, 2)
-        if self.stage is not None:
-            (feature_map,) = self.backbone.forward_intermediates(
-                images, indices=[self.stage], stop_early=True, intermediates_only=True
-            )
-            return self._pool(feature_map)
-        if self.pooling != "model":
-            return self._pool(self.backbone.forward_features(images))
-        vectors: Tensor = self.backbone(images)
-        if vectors.ndim != 2:
-            raise ValueError("it has no pooling of its own")
-        return vectors
-
-    def _pool(self, features: Tensor) -> Tensor:
-        """Pool tokens (n, tokens, channels), or a feature map in either channel order."""
-        if not isinstance(features, Tensor):
-            raise ValueError("it ends in several branches, which only its own pooling joins")
-        if features.ndim == 3:
-            prefix = getattr(self.backbone, "num_prefix_tokens", 0)
-            has_class_token = prefix > 0 and getattr(self.backbone, "has_class_token", True)
-            patches, grid = features[:, prefix:], [1]
-        elif getattr(self.backbone, "output_fmt", None) == "NHWC":
-            has_class_token, patches, grid = False, features, [1, 2]
-        else:
-            has_class_token, patches, grid = False, features, [2, 3]
-
-        if self.pooling == "none":
-            return (patches.permute(0, 2, 3, 1) if grid == [2, 3] else patches).flatten(1)
-        if self.pooling in ("mean", "model"):
-            return patches.mean(grid)
-        if not has_class_token:
-            raise ValueError("it has no class token")
-        if self.pooling == "class":
-            return features[:, 0]
-        return torch.cat([features[:, 0], patches.mean(grid)], dim=1)
-
-
 class SideBySide(nn.Module):
-    """Takes uint8 (n, side, side, 3). A probe's folds share one network."""
+    """The networks of all folds, with their outputs side by side. A probe's folds share one."""
 
     def __init__(self, members: Sequence[TileNetwork], folds: Folds) -> None:
         super().__init__()
@@ -117,7 +51,7 @@ def build_network(encoding: Encoding) -> TileNetwork | SideBySide:
     state = _read_state(weights_of(encoding), encoding.source)
     if encoding.folds is None:
         return assemble(encoding, state)
-    return SideBySide([assemble(encoding, each) for each in parted(state)], encoding.folds)
+    return SideBySide([assemble(encoding, each) for each in split_states(state)], encoding.folds)
 
 
 def assemble(encoding: Encoding, state: dict[str, Tensor] | None) -> TileNetwork:
@@ -158,6 +92,12 @@ def output_width(network: nn.Module, encoding: Encoding) -> int:
             "choose another pooling, such as 'model' or 'mean'"
         ) from None
     return int(vector.shape[1])
+
+
+def skip_unused_tokens_within(network: nn.Module) -> None:
+    """Apply `skip_unused_tokens` to a network, or to those of all its folds."""
+    for part in [each for each in network.modules() if isinstance(each, TileNetwork)]:
+        skip_unused_tokens(part.backbone, part.pooling)
 
 
 def _timm_backbone(architecture: str, options: dict[str, Any], side_px: int) -> nn.Module:

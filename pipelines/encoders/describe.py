@@ -2,91 +2,41 @@
 
 import difflib
 import json
-import tomllib
 from collections.abc import Callable
-from functools import cache, partial
-from pathlib import Path
-from typing import Any, Literal
+from functools import partial
+from typing import Any
 
 import timm
-from pydantic import Field, PositiveFloat
 from safetensors import SafetensorError, safe_open
 
 from eigenslide.core.errors import InputError, some_of
-from eigenslide.core.locations import filesystem
-from eigenslide.core.settings import Frozen
+from eigenslide.core.locations import read_file
+from eigenslide.pipelines.encoders.records import Blueprint, EncoderRecord, catalogue, find_record
 from eigenslide.pipelines.encoders.weights import (
-    PREFIX,
-    USUAL_NAMES,
-    download,
-    fetch,
-    info,
-    locate,
+    HUB_PREFIX,
+    WEIGHTS_FILE_NAMES,
+    fetch_weights,
+    file_info,
+    hub_file,
+    locate_weights,
     pinned_source,
 )
 
-RECOMMENDED = ("midnight", "h-optimus-0", "virchow2", "kaiko-vit-s16", "resnet50-trunc")
-
-CATALOGUE_FILE = Path(__file__).with_name("catalogue.toml")
-
 Config = dict[str, Any]
 ReadConfig = Callable[[str], Config | None]
-
-
-class Blueprint(Frozen):
-    """How to build a network and feed it: an `Encoding` without its weights."""
-
-    library: Literal["timm", "transformers"] = "timm"
-    architecture: str
-    options: dict[str, Any] = {}
-    stage: int | None = None
-    input_px: int = Field(default=224, ge=16, le=2048)
-    crop_px: int | None = None
-    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
-    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)
-    pooling: str = "model"
-
-
-class EncoderRecord(Blueprint):
-    """One entry of the catalogue."""
-
-    name: str
-    hub_id: str
-    width: int
-    licence: str
-    access: Literal["open", "gated"]
-
-
-@cache
-def catalogue() -> tuple[EncoderRecord, ...]:
-    """Every record, in the file's order."""
-    tables = tomllib.loads(CATALOGUE_FILE.read_text(encoding="utf-8"))
-    return tuple(EncoderRecord(name=name, **table) for name, table in tables.items())
-
-
-def find_record(name: str) -> EncoderRecord | None:
-    """The record with this name or hub id.
-
-    A network that is cut short doesn't answer to its hub id, which means the whole network.
-    """
-    wanted = name.removeprefix("hf-hub:").partition("@")[0].lower()
-    for record in catalogue():
-        if wanted == record.name or (wanted == record.hub_id.lower() and record.stage is None):
-            return record
-    return None
 
 
 def describe(name: str, *, location: str | None, source: str | None) -> tuple[Blueprint, str]:
     """The network's blueprint, and the source of its weights: `source`, unless that is None."""
     try:
         if location:
-            return _of_location(location), source or locate(location)
+            return _of_location(location), source or locate_weights(location)
         if record := find_record(name):
             return _of_record(record, name, source)
         if "/" in name:
-            repository = name.removeprefix(PREFIX)
+            repository = name.removeprefix(HUB_PREFIX)
             blueprint = _of_config(repository, partial(_config_for, repository, source))
-            return blueprint, source or pinned_source(repository, USUAL_NAMES)
+            return blueprint, source or pinned_source(repository, WEIGHTS_FILE_NAMES)
         return _of_timm_name(name, source)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(
@@ -102,7 +52,7 @@ def _of_record(record: EncoderRecord, name: str, source: str | None) -> tuple[Bl
 
         config = _config_for(repository, source, "config.json") or {}
         record = record.model_copy(update={"options": options_of(config)})
-    return record, source or pinned_source(repository, USUAL_NAMES)
+    return record, source or pinned_source(repository, WEIGHTS_FILE_NAMES)
 
 
 def _of_timm_name(name: str, source: str | None) -> tuple[Blueprint, str]:
@@ -112,7 +62,7 @@ def _of_timm_name(name: str, source: str | None) -> tuple[Blueprint, str]:
     blueprint = _timm_blueprint({"architecture": name, "pretrained_cfg": known})
     if not known.get("hf_hub_id"):
         raise InputError(f"timm has no weights on the hub for {name!r}; pass --weights FILE")
-    file_names = USUAL_NAMES
+    file_names = WEIGHTS_FILE_NAMES
     if own := known.get("hf_hub_filename"):
         safe = own.replace("pytorch_model", "model").rpartition(".")[0] + ".safetensors"
         file_names = (safe, own)
@@ -132,7 +82,7 @@ def _refuse_ambiguous_input(architecture: str) -> None:
 
 
 def _of_location(location: str) -> Blueprint:
-    is_file = info(location).is_file
+    is_file = file_info(location).is_file
     folder = location.rpartition("/")[0] if is_file else location
     inner = _config_in_metadata(location) if is_file else None
     if inner:
@@ -193,7 +143,7 @@ def _registered(name: str) -> Config:
 
 def _config_in_metadata(source: str) -> Config | None:
     try:
-        with safe_open(fetch(source), "numpy") as file:
+        with safe_open(fetch_weights(source), "numpy") as file:
             metadata = file.metadata() or {}
     except SafetensorError:
         return None
@@ -202,16 +152,13 @@ def _config_in_metadata(source: str) -> Config | None:
 
 
 def _stored_config(folder: str, file_name: str) -> Config | None:
-    if not info(f"{folder}/{file_name}").is_file:
-        return None
-    system, path = filesystem(f"{folder}/{file_name}")
-    with system.open_input_file(path) as file:
-        return dict(json.load(file))
+    uri = f"{folder}/{file_name}"
+    return dict(json.loads(read_file(uri) or b"")) if file_info(uri).is_file else None
 
 
 def _config_for(repository: str, source: str | None, file_name: str) -> Config | None:
     """A hub encoder's file: the copy beside the user's weights, or else the hub's."""
     if source and (beside := _stored_config(source.rpartition("/")[0], file_name)):
         return beside
-    path = download(repository, file_name)
+    path = hub_file(repository, file_name)
     return dict(json.loads(path.read_bytes())) if path else None

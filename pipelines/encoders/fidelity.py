@@ -5,13 +5,9 @@ It imports only NumPy.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
-
-from eigenslide.core.errors import InputError
-from eigenslide.store.recipe import Encoding
 
 Pixels = NDArray[np.uint8]
 Vectors = NDArray[np.float32]
@@ -21,9 +17,6 @@ MIN_COSINE = 0.995
 # Optical densities in red, green and blue: Ruifrok and Johnston (2001).
 _HAEMATOXYLIN = np.array([0.65, 0.70, 0.29])
 _EOSIN = np.array([0.07, 0.99, 0.11])
-
-PIXELS: Final = "pixels"
-MOST_TILE_PX = 2048
 
 
 @dataclass(frozen=True)
@@ -64,32 +57,3 @@ def probe_tiles(side_px: int, *, count: int = 8) -> Pixels:
         absorbed = haematoxylin[..., None] * _HAEMATOXYLIN + eosin[..., None] * _EOSIN
         tiles.append(243 * np.exp(-absorbed) + random.normal(0, 1.5, absorbed.shape))
     return np.asarray(np.clip(tiles, 0, 255), np.uint8)
-
-
-def pixel_encoding(tile_px: int) -> Encoding:
-    if tile_px > MOST_TILE_PX:
-        raise InputError(
-            f"--encoder pixels stores tiles of up to {MOST_TILE_PX} px, not {tile_px}; "
-            "lower --tile-px"
-        )
-    return Encoding(
-        name=PIXELS,
-        library=PIXELS,
-        architecture="rgb",
-        weights_sha256="",
-        input_px=tile_px,
-        mean=(0, 0, 0),
-        std=(1, 1, 1),
-        pooling="none",
-    )
-
-
-class PixelEncoder:
-    """Lays a tile out row by row, as red, green and blue from 0 to 255."""
-
-    batch_size = 16
-    lanes = 1
-    backend = PIXELS
-
-    def encode(self, pixels: Pixels) -> Vectors:
-        return pixels.reshape(len(pixels), -1).astype(np.float32)

@@ -1,6 +1,7 @@
 """A fine-tuned encoder: each fold's weights and head, who they learned from, and where they lie.
 
-That memory lies in the weights file itself, so no way of naming the weights leaves it behind.
+The weights file itself says who they learned from, so no way of naming the weights leaves that
+behind. It lies in the store, which every node sees.
 """
 
 import base64
@@ -11,29 +12,28 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
-from scipy.special import softmax
 
 from eigenslide.core.errors import InputError
-from eigenslide.pipelines.encoders.weights import info
+from eigenslide.pipelines.encoders.weights import file_info
 from eigenslide.store.layout import SIDE_FOLDER
 from eigenslide.store.recipe import Encoding, Folds, Recipe
 
 T = TypeVar("T")
 
-FILE_NAME = "model.safetensors"
+WEIGHTS_FILE = "model.safetensors"
 PROBABILITIES = "probabilities"
 """As `--pooling`, asks for the tile classifiers' output in place of their features."""
 
 _METADATA_KEY = "eigenslide.encoding"
 
 
-def joined(frozen: Mapping[str, T], trained: Sequence[Mapping[str, T]]) -> dict[str, T]:
+def join_states(frozen: Mapping[str, T], trained: Sequence[Mapping[str, T]]) -> dict[str, T]:
     """One state for all folds, in which the frozen weights appear once."""
     own = {f"{f}/{name}": value for f, state in enumerate(trained) for name, value in state.items()}
     return {name: value for name, value in frozen.items() if name not in trained[0]} | own
 
 
-def parted(state: Mapping[str, T]) -> list[dict[str, T]]:
+def split_states(state: Mapping[str, T]) -> list[dict[str, T]]:
     """The whole state of each network that a file holds."""
     parts: dict[str, dict[str, T]] = {}
     for key, value in state.items():
@@ -66,7 +66,7 @@ def stored_encoding(weights: Path, *, pooling: str | None) -> Encoding | None:
     return encoding.model_copy(update={"folds": headless, "pooling": pooling or encoding.pooling})
 
 
-def packed(heads: NDArray[np.floating]) -> str:
+def pack_heads(heads: NDArray[np.floating]) -> str:
     """(folds, classes, channels + 1), with the intercepts last, as text for `Folds.heads`."""
     return base64.b64encode(heads.astype("<f4").tobytes()).decode()
 
@@ -91,7 +91,8 @@ def tile_probabilities(
     n_classes, channels = heads.shape[1], heads.shape[2] - 1
     pooled = vectors.reshape(len(vectors), blocks, -1, channels).mean(axis=2, dtype=np.float32)
     logits = heads[..., :-1] @ pooled.transpose(1, 2, 0) + heads[..., -1:]
-    kept = softmax(logits.transpose(2, 0, 1), axis=2)[..., first_kept_class(n_classes) :]
+    odds = np.exp(logits - logits.max(axis=1, keepdims=True)).transpose(2, 0, 1)
+    kept = (odds / odds.sum(axis=2, keepdims=True))[..., first_kept_class(n_classes) :]
     return np.asarray(kept.reshape(len(vectors), -1), np.float32)
 
 
@@ -116,5 +117,5 @@ def key_of(recipe: Recipe) -> str | None:
 def kept_in(store_uri: str, recipe: Recipe) -> str | None:
     """This store's copy of a recipe's fine-tuned weights, which follows it when it is moved."""
     key = key_of(recipe)
-    uri = f"{encoder_folder(store_uri, key)}/{FILE_NAME}" if key else None
-    return uri if uri and info(uri).is_file else None
+    uri = f"{encoder_folder(store_uri, key)}/{WEIGHTS_FILE}" if key else None
+    return uri if uri and file_info(uri).is_file else None

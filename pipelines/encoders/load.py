@@ -1,4 +1,7 @@
-"""Choosing the fastest way to run an encoder that still gives plain fp32's vectors."""
+"""Choosing the fastest way to run an encoder that still gives plain fp32's vectors.
+
+torch and OpenVINO are imported late, so that an encoder that is already converted needs no torch.
+"""
 
 import json
 import logging
@@ -9,16 +12,9 @@ from typing import Any, Literal, Protocol
 import numpy as np
 
 from eigenslide.core.errors import InputError, JobError
-from eigenslide.pipelines.encoders.fidelity import (
-    PIXELS,
-    PixelEncoder,
-    Pixels,
-    Probes,
-    Vectors,
-    probe_tiles,
-)
-from eigenslide.pipelines.encoders.resolve import EncoderSpec
-from eigenslide.pipelines.encoders.weights import build_key, made_once
+from eigenslide.pipelines.encoders.fidelity import Pixels, Probes, Vectors, probe_tiles
+from eigenslide.pipelines.encoders.resolve import PIXELS, EncoderSpec
+from eigenslide.pipelines.encoders.weights import build_key, cached_folder
 from eigenslide.store.recipe import Encoding
 
 log = logging.getLogger(__name__)
@@ -29,8 +25,8 @@ _GPU_BATCH_SIZE = 128
 _GPU_LANES = 3
 _COMPILE_AFTER_S = 300
 
-_ARCHITECTURE = "resnet10t"
-_OPTIONS: dict[str, Any] = {"stem_width": 8, "channels": [16, 16, 32, 64]}
+_RANDOM_ARCHITECTURE = "resnet10t"
+_RANDOM_OPTIONS: dict[str, Any] = {"stem_width": 8, "channels": [16, 16, 32, 64]}
 
 
 class Encoder(Protocol):
@@ -52,6 +48,17 @@ class Encoder(Protocol):
         """uint8 (n, input_px, input_px, 3) to float32 (n, width). Blocking and thread-safe."""
 
 
+class PixelEncoder:
+    """Lays a tile out row by row, as red, green and blue from 0 to 255."""
+
+    batch_size = 16
+    lanes = 1
+    backend = PIXELS
+
+    def encode(self, pixels: Pixels) -> Vectors:
+        return pixels.reshape(len(pixels), -1).astype(np.float32)
+
+
 def load_encoder(
     spec: EncoderSpec,
     *,
@@ -65,6 +72,15 @@ def load_encoder(
     if device == "cpu" and (encoder := _with_openvino(spec.encoding, precision, threads)):
         return encoder
     return _with_torch(spec, device, precision, threads)
+
+
+def local_device(asked: Literal["auto", "cpu", "cuda"]) -> Literal["cpu", "cuda"]:
+    """The device for an encoder in this process. On a cluster, Ray says which there are."""
+    if asked != "auto":
+        return asked
+    import torch
+
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def _with_openvino(encoding: Encoding, precision: str, threads: int) -> Encoder | None:
@@ -89,8 +105,7 @@ def _with_openvino(encoding: Encoding, precision: str, threads: int) -> Encoder 
 def _with_torch(spec: EncoderSpec, device: str, precision: str, threads: int) -> Encoder:
     import torch
 
-    from eigenslide.pipelines.encoders.build import build_network
-    from eigenslide.pipelines.encoders.openvino_convert import skip_unused_tokens_within
+    from eigenslide.pipelines.encoders.build import build_network, skip_unused_tokens_within
     from eigenslide.pipelines.encoders.torch_runner import TorchRunner
 
     encoding, on_gpu = spec.encoding, device == "cuda"
@@ -141,7 +156,9 @@ def _probes(encoding: Encoding) -> Probes:
             raise InputError(f"encoder {encoding.name!r} gives NaN or infinity; check its weights")
         np.savez(folder / "probes.npz", pixels=pixels, reference=reference.numpy())
 
-    with np.load(made_once("probes", build_key(encoding.identity()), make) / "probes.npz") as saved:
+    with np.load(
+        cached_folder("probes", build_key(encoding.identity()), make) / "probes.npz"
+    ) as saved:
         return Probes(**saved)
 
 
@@ -166,7 +183,7 @@ def _converted(encoding: Encoding, precision: str) -> Path:
         else:
             openvino.save_model(model, folder / "model.xml", compress_to_fp16=False)
 
-    folder = made_once("openvino", build_key(encoding.identity(), precision), make)
+    folder = cached_folder("openvino", build_key(encoding.identity(), precision), make)
     if (folder / "failure").exists():
         raise RuntimeError((folder / "failure").read_text(encoding="utf-8"))
     return folder / "model.xml"
@@ -184,7 +201,7 @@ def write_random_encoder(folder: str | os.PathLike[str], *, seed: int = 0) -> Pa
 
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        model = timm.create_model(_ARCHITECTURE, num_classes=0, **_OPTIONS)
+        model = timm.create_model(_RANDOM_ARCHITECTURE, num_classes=0, **_RANDOM_OPTIONS)
         # timm's start silences every residual branch, which would leave few filters for texture.
         for name, weight in model.named_parameters():
             if weight.ndim == 4:
@@ -195,8 +212,8 @@ def write_random_encoder(folder: str | os.PathLike[str], *, seed: int = 0) -> Pa
     path.mkdir(parents=True, exist_ok=True)
     save_file(model.state_dict(), path / "model.safetensors")
     config = {
-        "architecture": _ARCHITECTURE,
-        "model_args": _OPTIONS,
+        "architecture": _RANDOM_ARCHITECTURE,
+        "model_args": _RANDOM_OPTIONS,
         "pretrained_cfg": {"input_size": [3, 224, 224]},
     }
     (path / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")

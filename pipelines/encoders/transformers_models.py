@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from eigenslide.core.errors import InputError
-from eigenslide.pipelines.encoders.describe import Blueprint
+from eigenslide.pipelines.encoders.records import Blueprint
 
 try:
     import transformers

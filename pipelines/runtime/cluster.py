@@ -1,9 +1,6 @@
 """Starting a private Ray or joining a cluster, and checking what its nodes offer and can see.
 
 Ray reads its switches when it is imported, so this module imports it late, and so must its users.
-
-Inode and device numbers differ between the mounts of one network file system, and can agree
-between two machines' own disks, so files are compared by content.
 """
 
 import logging
@@ -30,13 +27,20 @@ from eigenslide.core.locations import (
     filesystem,
     is_remote,
     remove_file,
-    stated,
+    s3_settings,
     write_file,
 )
-from eigenslide.pipelines.runtime.ray_compat import agents_end_with_us, start
+from eigenslide.pipelines.runtime.ray_compat import (
+    actors_of_this_job,
+    agents_end_with_us,
+    free_resources,
+    head_address,
+    start_private_ray,
+    worker_notices_muted,
+)
 from eigenslide.store.layout import SIDE_FOLDER
 
-_QUIET = {
+_RAY_SWITCHES = {
     "RAY_BACKEND_LOG_LEVEL": "fatal",
     "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
     "RAY_DATA_LOG_LEVEL": "CRITICAL",
@@ -46,15 +50,15 @@ _QUIET = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
 
-JOIN_PATIENCE_S = 5
+JOIN_TIMEOUT_S = 5
 
-STORAGE_PATIENCE_S = 5
+STORAGE_TIMEOUT_S = 5
 
 T = TypeVar("T")
 
 _SAMPLE_BYTES = 4096
 _FILES_AT_ONCE = 16
-_ADVICE = "use S3, or a file system that every node mounts at the same path"
+_SHARING_ADVICE = "use S3, or a file system that every node mounts at the same path"
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,7 @@ def connected() -> Iterator[None]:
     """Be connected to Ray for the length of the block. A connection that exists is left alone."""
     address = os.environ.get("RAY_ADDRESS", "local")
     private = address == "local" and not _is_connected()
-    for name, value in _QUIET.items():
+    for name, value in _RAY_SWITCHES.items():
         os.environ.setdefault(name, value)
     if private:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
@@ -83,10 +87,10 @@ def connected() -> Iterator[None]:
         with _plain_errors():
             yield
         return
-    with _own_connection():
+    with worker_notices_muted(), _own_connection():
         with _muted_stderr():
             if private:
-                start()
+                start_private_ray()
             else:
                 _join(address)
         _on_sigterm(signal.default_int_handler)
@@ -94,34 +98,12 @@ def connected() -> Iterator[None]:
             yield
 
 
-def nodes() -> list[Node]:
-    import ray
-
-    alive = [(node["NodeID"], node["Resources"]) for node in ray.nodes() if node["Alive"]]
-    return [Node(node_id, has.get("CPU", 0), has.get("GPU", 0)) for node_id, has in alive]
-
-
-def require_resources(*, cpus: float = 0, gpus: float = 0) -> None:
-    """Refuse work that no node could run, where Ray would wait for ever."""
-    if not any(node.cpus >= cpus and node.gpus >= gpus for node in nodes()):
-        wanted = amounts(cpus, gpus)
-        found = ", ".join(sorted({f"{n.cpus:g} CPUs and {n.gpus:g} GPUs" for n in nodes()}))
-        raise InputError(f"each worker needs {wanted}, but the nodes have {found}; ask for less")
-
-
-def amounts(cpus: float, gpus: float) -> str:
-    return f"{cpus:g} CPUs" + (f" and {gpus:g} GPUs" if gpus else "")
-
-
 @contextmanager
 def _own_connection() -> Iterator[None]:
-    """Keep Ray's notices off the terminal, and leave the process as it was found."""
+    """Shut Ray down at the end, and leave the process as it was found."""
     import ray
-    from ray._private import worker
 
     handler = signal.getsignal(signal.SIGTERM)
-    # Notices of dead workers ignore `log_to_driver`.
-    worker._worker_logs_enabled = False
     try:
         yield
     except SystemExit as error:
@@ -131,7 +113,6 @@ def _own_connection() -> Iterator[None]:
         raise
     finally:
         ray.shutdown()
-        worker._worker_logs_enabled = True
         _on_sigterm(handler or signal.SIG_DFL)
 
 
@@ -146,7 +127,6 @@ def _is_connected() -> bool:
 
 def _join(address: str) -> None:
     import ray
-    from ray._private.services import canonicalize_bootstrap_address
 
     if "://" in address:
         raise InputError(
@@ -155,11 +135,11 @@ def _join(address: str) -> None:
         )
     # Workers need to know where things are. Credentials are each node's own.
     names = {"endpoint": "AWS_ENDPOINT_URL_S3", "region": "AWS_REGION"}
-    passed_on = {names[name]: value for name, value in stated().items()}
+    passed_on = {names[name]: value for name, value in s3_settings().items()}
     try:
         # Ray itself would try a dead address for many minutes.
-        head = urlsplit(f"//{canonicalize_bootstrap_address(address)}")
-        socket.create_connection((head.hostname, head.port or 0), JOIN_PATIENCE_S).close()
+        head = urlsplit(f"//{head_address(address)}")
+        socket.create_connection((head.hostname, head.port or 0), JOIN_TIMEOUT_S).close()
         ray.init(
             address=address,
             log_to_driver=False,
@@ -201,13 +181,32 @@ def _plain_errors() -> Iterator[None]:
         raise outage("the Ray cluster failed", error) from error
 
 
+def nodes() -> list[Node]:
+    import ray
+
+    alive = [(node["NodeID"], node["Resources"]) for node in ray.nodes() if node["Alive"]]
+    return [Node(node_id, has.get("CPU", 0), has.get("GPU", 0)) for node_id, has in alive]
+
+
+def require_resources(*, cpus: float = 0, gpus: float = 0) -> None:
+    """Refuse work that no node could run, where Ray would wait for ever."""
+    if not any(node.cpus >= cpus and node.gpus >= gpus for node in nodes()):
+        wanted = _amounts(cpus, gpus)
+        found = ", ".join(sorted({f"{n.cpus:g} CPUs and {n.gpus:g} GPUs" for n in nodes()}))
+        raise InputError(f"each worker needs {wanted}, but the nodes have {found}; ask for less")
+
+
+def _amounts(cpus: float, gpus: float) -> str:
+    return f"{cpus:g} CPUs" + (f" and {gpus:g} GPUs" if gpus else "")
+
+
 def silent_storage(uris: Iterable[str]) -> str | None:
     """Names the first of these places that doesn't answer at once."""
     for uri in uris:
         files, path = filesystem(uri)
         asker = ThreadPoolExecutor(1)
         try:
-            asker.submit(files.get_file_info, path).result(STORAGE_PATIENCE_S)
+            asker.submit(files.get_file_info, path).result(STORAGE_TIMEOUT_S)
         except OSError:
             return f"the storage at {uri}, which doesn't answer"
         finally:
@@ -217,14 +216,9 @@ def silent_storage(uris: Iterable[str]) -> str | None:
 
 def state_of_actors(class_name: str, *, cpus: float, gpus: float, starting: str) -> str:
     """Whether this job's actors of a class are at work, are `starting`, or have no place yet."""
-    import ray
-    from ray._private.state import actors
-
     ours = [
         actor
-        for actor in actors(
-            job_id=ray.JobID.from_hex(ray.get_runtime_context().get_job_id())
-        ).values()
+        for actor in actors_of_this_job()
         if class_name in actor["ActorClassName"] and actor["State"] != "DEAD"
     ]
     if working := sum(actor["State"] == "ALIVE" for actor in ours):
@@ -235,12 +229,10 @@ def state_of_actors(class_name: str, *, cpus: float, gpus: float, starting: str)
 
 
 def no_room(*, cpus: float, gpus: float = 0) -> str | None:
-    from ray._private.state import available_resources_per_node
-
-    free = available_resources_per_node().values()
+    free = free_resources()
     if any(node.get("CPU", 0) >= cpus and node.get("GPU", 0) >= gpus for node in free):
         return None
-    return f"{amounts(cpus, gpus)}, which no node has free; `ray status` shows what is in use"
+    return f"{_amounts(cpus, gpus)}, which no node has free; `ray status` shows what is in use"
 
 
 def require_shared_store(uri: str) -> None:
@@ -256,7 +248,7 @@ def require_shared_store(uri: str) -> None:
     if not all(seen):
         raise InputError(
             f"{seen.count(False)} of {len(seen)} nodes can't see or write the store at {uri}; "
-            f"{_ADVICE}"
+            f"{_SHARING_ADVICE}"
         )
 
 
@@ -266,16 +258,18 @@ def require_shared_files(uris: Iterable[str], *, what: str) -> None:
         return
     paths = [absolute(uri) for uri in dict.fromkeys(uris) if not is_remote(uri)]
     # A file that this process can't read either is one slide's failure, not the cluster's.
-    here = {path: mark for path, mark in zip(paths, _marks(paths), strict=True) if mark}
+    here = {path: mark for path, mark in zip(paths, _fingerprints(paths), strict=True) if mark}
     if not here:
         return
     unseen = _on_every_worker(
-        lambda: [p for p, mark in zip(here, _marks(list(here)), strict=True) if mark != here[p]]
+        lambda: [
+            p for p, mark in zip(here, _fingerprints(list(here)), strict=True) if mark != here[p]
+        ]
     )
     if blind := list(filter(None, unseen)):
         raise InputError(
             f"{len(blind)} of {len(unseen)} nodes can't see {what} at "
-            f"{some_of(blind[0], most=2)}; {_ADVICE}"
+            f"{some_of(blind[0], most=2)}; {_SHARING_ADVICE}"
         )
 
 
@@ -292,12 +286,17 @@ def _on_every_worker(look: Callable[[], T]) -> list[T]:
     return ray.get([task.options(scheduling_strategy=place).remote() for place in places])
 
 
-def _marks(paths: Sequence[str]) -> list[tuple[int, int] | None]:
+def _fingerprints(paths: Sequence[str]) -> list[tuple[int, int] | None]:
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-        return list(pool.map(_mark, paths))
+        return list(pool.map(_fingerprint, paths))
 
 
-def _mark(path: str) -> tuple[int, int] | None:
+def _fingerprint(path: str) -> tuple[int, int] | None:
+    """A file's size, and a checksum of its middle.
+
+    Inode and device numbers differ between the mounts of one network file system, and can agree
+    between two machines' own disks.
+    """
     try:
         with Path(path).open("rb") as file:
             size = file.seek(0, os.SEEK_END)

@@ -20,7 +20,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 R = TypeVar("R")
 
-MOST_PROCESSES = 16
+MAX_PROCESSES = 16
 
 
 def map_isolated(
@@ -30,7 +30,7 @@ def map_isolated(
     done, alone = 0, False
     while done < len(items):
         # A crash among several processes names no culprit, so one process goes on until it recurs.
-        processes = 1 if alone else min(MOST_PROCESSES, cpu_count(), len(items) - done)
+        processes = 1 if alone else min(MAX_PROCESSES, cpu_count(), len(items) - done)
         with _pool(processes) as pool:
             try:
                 for result in pool.map(work, items[done:]):
@@ -55,15 +55,15 @@ def _pool(processes: int) -> Iterator[ProcessPoolExecutor]:
 class IsolatedProcess:
     """Runs one call at a time, and is replaced when a call kills it or hangs."""
 
-    def __init__(self, *, patience_s: float, niceness: int = 0) -> None:
-        self._patience_s, self._niceness = patience_s, niceness
+    def __init__(self, *, timeout_s: float, niceness: int = 0) -> None:
+        self._timeout_s, self._niceness = timeout_s, niceness
         self._pool = _new_pool(1, niceness=niceness)
         self._closed, self._turn, self._replacing = False, threading.Lock(), threading.Lock()
 
     def run(self, work: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
         with self._turn:
             try:
-                result: R = self._pool.submit(work, *args, **kwargs).result(self._patience_s)
+                result: R = self._pool.submit(work, *args, **kwargs).result(self._timeout_s)
             except (BrokenExecutor, TimeoutError):
                 with self._replacing:
                     if not self._closed:

@@ -1,6 +1,5 @@
 from .formats import IMAGE_SUFFIXES as IMAGE_SUFFIXES
 from .formats import SLIDE_SUFFIXES as SLIDE_SUFFIXES
-from .grid import check_scale as check_scale
 from .reader import Box as Box
 from .slide import Slide as Slide
 from .slide import open_slide as open_slide

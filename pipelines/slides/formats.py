@@ -35,7 +35,7 @@ OVERRIDE_HINT = "pass --slide-mpp or add an mpp column to the manifest"
 # From a 100× objective to just under the 600 dpi that office software writes.
 _FINEST_MPP, _COARSEST_MPP = 0.07, 40.0
 # Pixel size times objective power is near 10 µm, give or take the scanner's camera and adapter.
-_LEAST_SENSOR_UM, _MOST_SENSOR_UM = 2.5, 40.0
+_MIN_SENSOR_UM, _MAX_SENSOR_UM = 2.5, 40.0
 
 
 class StatedScale(NamedTuple):
@@ -70,7 +70,7 @@ def trusted_mpp(
         doubt = ""
     elif not _FINEST_MPP <= mpp <= _COARSEST_MPP:
         doubt = f" (it claims {mpp:.4g} µm/px, which no slide scanner gives)"
-    elif power and not _LEAST_SENSOR_UM <= mpp * power <= _MOST_SENSOR_UM:
+    elif power and not _MIN_SENSOR_UM <= mpp * power <= _MAX_SENSOR_UM:
         doubt = f" (it claims {mpp:.4g} µm/px, which contradicts its {power:g}× objective)"
     elif mpp_y and not math.isclose(mpp, mpp_y, rel_tol=0.03):
         doubt = f" (it claims {mpp:.4g} µm/px across but {mpp_y:.4g} down)"

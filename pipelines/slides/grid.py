@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from eigenslide.core.errors import SlideError
 from eigenslide.pipelines.slides.formats import OVERRIDE_HINT
 from eigenslide.pipelines.slides.reader import (
-    MOST_DECODED_PX,
+    MAX_DECODED_PX,
     WHITE,
     Box,
     Pixels,
@@ -24,18 +24,18 @@ from eigenslide.store.recipe import Tiling
 
 # A level's sides are rounded, so it reports a factor such as 4.0003.
 _FACTOR_TOLERANCE = 0.01
-_MOST_ENLARGEMENT = 2.1
-_MOST_SIDE_MM = 200
-_MOST_TILES = 20_000_000
+_MAX_ENLARGEMENT = 2.1
+_MAX_SIDE_MM = 200
+_MAX_TILES = 20_000_000
 # A run of tiles in bands of this height is a compact block, which cuts through few stored tiles.
 _BAND_ROWS = 8
 
 _OVERVIEW_MPP = 8.0
-_MOST_OVERVIEW_PX = 64_000_000
+_MAX_OVERVIEW_PX = 64_000_000
 """Reached by a scan of 64 mm square. Larger ones get a coarser overview."""
 _BLOCK_SIDE_PX = 2048
-_MOST_BLOCK_SIDE_TILES = 32
-_MOST_UNREADABLE_TILES = 2000
+_MAX_BLOCK_SIDE_TILES = 32
+_MAX_UNREADABLE_TILES = 2000
 
 
 @dataclass(frozen=True)
@@ -94,33 +94,28 @@ class Grid:
 
 
 def lay_grid(slide: Slide, tiling: Tiling) -> Grid:
-    """The grid for a recipe, or a `SlideError` if the slide's scale doesn't allow one."""
+    """The grid for a recipe, or a `SlideError` if the scale allows none. Reads no pixels."""
     _, _, width, height = slide.reader.bounds_level0
     subject = f"slide {slide.uri!r} ({width:,} × {height:,} px at {slide.mpp:.4g} µm/px)"
     if_wrong = f"if the pixel size is wrong, {OVERRIDE_HINT}"
-    if slide.mpp > _MOST_ENLARGEMENT * tiling.mpp:
+    if slide.mpp > _MAX_ENLARGEMENT * tiling.mpp:
         raise SlideError(
             f"{subject} is too coarse for tiles at {tiling.mpp:g} µm/px; raise --mpp or, {if_wrong}"
         )
-    if max(width, height) * slide.mpp > _MOST_SIDE_MM * 1000:
-        raise SlideError(f"{subject} is over {_MOST_SIDE_MM} mm long; {if_wrong}")
+    if max(width, height) * slide.mpp > _MAX_SIDE_MM * 1000:
+        raise SlideError(f"{subject} is over {_MAX_SIDE_MM} mm long; {if_wrong}")
     side_level0 = max(1, round(min(tiling.tile_um / slide.mpp, 2**30)))
     grid = Grid.of(slide, side_level0=side_level0, tile_px=tiling.tile_px)
-    if width * height > _MOST_TILES * side_level0**2:
-        raise SlideError(f"{subject} would have over {_MOST_TILES:,} tiles; raise --tile-px")
+    if width * height > _MAX_TILES * side_level0**2:
+        raise SlideError(f"{subject} would have over {_MAX_TILES:,} tiles; raise --tile-px")
     if not all(map(len, grid.corners_level0())):
         raise SlideError(
             f"{subject} is smaller than one tile of {tiling.tile_um:g} µm; lower --tile-px or, "
             f"{if_wrong}"
         )
-    if grid.side_px**2 > MOST_DECODED_PX:
+    if grid.side_px**2 > MAX_DECODED_PX:
         raise SlideError(f"{subject} has no level coarse enough for such tiles; lower --mpp")
     return grid
-
-
-def check_scale(slide: Slide, tiling: Tiling) -> None:
-    """Raise the `SlideError` that planning would for a scale that doesn't suit. Reads no pixels."""
-    lay_grid(slide, tiling)
 
 
 def reading_order(kept: NDArray[np.bool_]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
@@ -133,6 +128,8 @@ def reading_order(kept: NDArray[np.bool_]) -> tuple[NDArray[np.intp], NDArray[np
 
 @dataclass(frozen=True)
 class Overview:
+    """A small picture of the grid at a fixed physical scale, made a block at a time."""
+
     pixels: Pixels
     """(rows × cell_px, columns × cell_px, 3)."""
     cell_px: int
@@ -150,8 +147,8 @@ class Overview:
 def read_overview(grid: Grid) -> Overview:
     xs, ys = grid.corners_level0()
     slide = grid.slide
-    most_cell_px = math.isqrt(_MOST_OVERVIEW_PX // (len(xs) * len(ys)))
-    cell_px = max(1, min(round(grid.step_level0 * slide.mpp / _OVERVIEW_MPP), most_cell_px))
+    max_cell_px = math.isqrt(_MAX_OVERVIEW_PX // (len(xs) * len(ys)))
+    cell_px = max(1, min(round(grid.step_level0 * slide.mpp / _OVERVIEW_MPP), max_cell_px))
     pixels = np.full((len(ys) * cell_px, len(xs) * cell_px, 3), WHITE, np.uint8)
     unreadable = np.zeros((len(ys), len(xs)), bool)
 
@@ -171,7 +168,7 @@ def read_overview(grid: Grid) -> Overview:
         first = round(start / 2**halvings) << halvings
         return first, min(round(start + len(cells) * step_px), limit_px) - first
 
-    side = min(max(1, int(_BLOCK_SIDE_PX / step_px)), _MOST_BLOCK_SIDE_TILES)
+    side = min(max(1, int(_BLOCK_SIDE_PX / step_px)), _MAX_BLOCK_SIDE_TILES)
     blocks = dict(enumerate(product(_runs(len(ys), side), _runs(len(xs), side))))
     boxes = []
     for rows, columns in blocks.values():
@@ -188,9 +185,9 @@ def read_overview(grid: Grid) -> Overview:
             row, column = cells[number]
             paste(image, range(row, row + 1), range(column, column + 1))
             unreadable[row, column] = False
-        if np.count_nonzero(unreadable) > _MOST_UNREADABLE_TILES:
+        if np.count_nonzero(unreadable) > _MAX_UNREADABLE_TILES:
             raise SlideError(
-                f"slide {slide.uri!r} is truncated or corrupt: over {_MOST_UNREADABLE_TILES:,} "
+                f"slide {slide.uri!r} is truncated or corrupt: over {_MAX_UNREADABLE_TILES:,} "
                 "tiles can't be decoded; copy it again"
             )
     return Overview(pixels, cell_px, unreadable)

@@ -1,4 +1,7 @@
-"""What every slide format provides, the one resampling filter, and the reader of plain images."""
+"""What every slide format provides, the reader of plain images, and the one resampling filter.
+
+The filter halves by box average while a factor of two remains, and then resizes.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import IO, NamedTuple, Protocol, TypeAlias, cast
@@ -15,17 +18,17 @@ Pixels: TypeAlias = NDArray[np.uint8]
 WHITE = 255
 """The value of whatever is transparent or was never scanned."""
 
-MOST_DECODED_PX = 100_000_000
+MAX_DECODED_PX = 100_000_000
 """The largest piece of a file that is decoded whole."""
 
 # Scanners call anything from 0.22 to 0.275 µm/px "40×". All of them should take the same route to
 # 0.5 µm/px, so a halving may fall this far short of the target.
-_LEAST_SHARE_OF_TARGET = 0.9
+_MIN_SHARE_OF_TARGET = 0.9
+
+_IMAGE_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP")
 
 # Callers bring their own threads, and OpenCV's would compete with the encoder's.
 cv2.setNumThreads(0)
-
-_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP")
 
 
 class Box(NamedTuple):
@@ -69,7 +72,7 @@ def over_white(rgba: Pixels) -> Pixels:
 
 def count_halvings(side_px: int, target_px: int) -> int:
     halvings = 0
-    while side_px >> (halvings + 1) >= _LEAST_SHARE_OF_TARGET * target_px:
+    while side_px >> (halvings + 1) >= _MIN_SHARE_OF_TARGET * target_px:
         halvings += 1
     return halvings
 
@@ -97,9 +100,9 @@ def resample(pixels: Pixels, *, out: Pixels) -> None:
 def decode_image(file: IO[bytes]) -> Pixels:
     """RGB pixels of a grey, palette, RGB or RGBA image. Raises `ValueError` for anything else."""
     try:
-        with Image.open(file, formats=_FORMATS) as image:
-            if image.width * image.height > MOST_DECODED_PX:
-                raise ValueError(f"a plain image may have at most {MOST_DECODED_PX:,} pixels")
+        with Image.open(file, formats=_IMAGE_FORMATS) as image:
+            if image.width * image.height > MAX_DECODED_PX:
+                raise ValueError(f"a plain image may have at most {MAX_DECODED_PX:,} pixels")
             if image.mode.startswith("I;16"):
                 return np.dstack([np.asarray(image) >> 8] * 3).astype(np.uint8)
             if image.mode in ("I", "F"):
@@ -114,7 +117,7 @@ def decode_image(file: IO[bytes]) -> Pixels:
 
 
 class ImageReader:
-    """The resolution in such a file is a printer's, so it states no pixel size."""
+    """A plain image, decoded whole. Its resolution is a printer's, so it states no pixel size."""
 
     def __init__(self, pixels: Pixels) -> None:
         self._pixels = pixels

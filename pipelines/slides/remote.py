@@ -1,8 +1,4 @@
-"""Reading slides from disk or S3: in byte ranges, or as a local copy for OpenSlide.
-
-The processes of a node share one scratch folder. A copy in use is held by a shared lock, which
-the system drops if the process dies. Unused copies go when room is needed, the oldest first.
-"""
+"""Reading slides from disk or S3: in byte ranges, or as a local copy for OpenSlide."""
 
 import atexit
 import fcntl
@@ -31,7 +27,7 @@ if TYPE_CHECKING:
 Span = tuple[int, int]
 """An offset and a length, in bytes."""
 
-_MOST_REQUEST_BYTES = 4 << 20
+_MAX_REQUEST_BYTES = 4 << 20
 # Unwanted bytes between two spans are read too, where that is cheaper than another request.
 _LOCAL_GAP_BYTES, _REMOTE_GAP_BYTES = 4 << 10, 256 << 10
 _REQUESTS_IN_FLIGHT = 8
@@ -120,7 +116,7 @@ def coalesce(spans: Sequence[Span], *, gap_bytes: int) -> Iterator[list[Span]]:
     for offset, length in spans:
         if run and not (
             run[0][0] <= offset <= end + gap_bytes
-            and offset + length - run[0][0] <= _MOST_REQUEST_BYTES
+            and offset + length - run[0][0] <= _MAX_REQUEST_BYTES
         ):
             yield run
             run = []
@@ -136,7 +132,11 @@ def storage_failure(uri: str, error: Exception) -> SlideError:
 
 @contextmanager
 def local_copy(uri: str) -> Iterator[Path]:
-    """A path to the slide, with the other files that belong to it in place beside it."""
+    """A path to the slide, with the other files that belong to it in place beside it.
+
+    The processes of a node share one scratch folder. A copy in use is held by a shared lock, which
+    the system drops if the process dies. Unused copies go when room is needed, the oldest first.
+    """
     if not is_remote(uri):
         yield Path(absolute(uri))
         return

@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 from eigenslide.core.errors import SlideError
 from eigenslide.core.locations import filesystem, is_remote
 from eigenslide.pipelines.slides.grid import Grid, lay_grid, read_overview, reading_order
-from eigenslide.pipelines.slides.reader import MOST_DECODED_PX, Pixels, decode_image, resample
+from eigenslide.pipelines.slides.reader import MAX_DECODED_PX, Pixels, decode_image, resample
 from eigenslide.pipelines.slides.remote import storage_failure
 from eigenslide.pipelines.slides.slide import Slide
 from eigenslide.pipelines.slides.stain import StainEstimate, estimate_stain, sample_positions
 from eigenslide.pipelines.slides.tissue import (
-    LEAST_REGION_SHARE,
-    LEAST_TISSUE_SHARE,
-    MOST_INK_SHARE,
+    MAX_INK_SHARE,
+    MIN_REGION_SHARE,
+    MIN_TISSUE_SHARE,
     draw_regions,
     draw_thumbnail,
     find_tissue,
@@ -27,8 +27,8 @@ from eigenslide.pipelines.slides.tissue import (
 )
 from eigenslide.store.recipe import Tiling
 
-_MOST_BATCH_TILES = 256
-_MOST_BATCH_PX = _MOST_BATCH_TILES * 256**2
+_MAX_BATCH_TILES = 256
+_MAX_BATCH_PX = _MAX_BATCH_TILES * 256**2
 
 _REQUESTS_IN_FLIGHT = 16
 
@@ -52,6 +52,14 @@ class TilePlan:
         return replace(self, coords=self.coords[start:stop], thumbnail=b"")
 
 
+@dataclass(frozen=True, eq=False)
+class TileBatch:
+    index: NDArray[np.intp]
+    """(n,): ascending positions in the plan's coordinates or the list of files. Never empty."""
+    pixels: dict[int, Pixels]
+    """For each size, (n, size, size, 3)."""
+
+
 def plan_tiles(slide: Slide, tiling: Tiling, *, regions_uri: str | None = None) -> TilePlan:
     """Find the tiles that hold tissue, inside the regions if any. A blank slide has none."""
     if tiling.annotated_regions and regions_uri is None:
@@ -65,11 +73,11 @@ def plan_tiles(slide: Slide, tiling: Tiling, *, regions_uri: str | None = None) 
     masks = find_tissue(overview.pixels)
     tissue, ink = overview.shares(masks.tissue), overview.shares(masks.ink)
 
-    kept = (tissue >= LEAST_TISSUE_SHARE) & (ink <= MOST_INK_SHARE)
+    kept = (tissue >= MIN_TISSUE_SHARE) & (ink <= MAX_INK_SHARE)
     # Unreadable tiles stay in the plan, so that they are counted as lost and not taken for glass.
     kept |= overview.unreadable | (tiling.tissue == "all")
     if polygons:
-        inside = overview.shares(draw_regions(polygons, grid, overview)) >= LEAST_REGION_SHARE
+        inside = overview.shares(draw_regions(polygons, grid, overview)) >= MIN_REGION_SHARE
         if not inside.any():
             raise SlideError(
                 f"regions {regions_uri!r} cover no tile of slide {slide.uri!r}; check that they "
@@ -97,43 +105,10 @@ def plan_tiles(slide: Slide, tiling: Tiling, *, regions_uri: str | None = None) 
     return TilePlan(coords, float(grid.side_level0), tiling.tile_px, stain, quality, thumbnail)
 
 
-@dataclass(frozen=True, eq=False)
-class TileBatch:
-    index: NDArray[np.intp]
-    """(n,): ascending positions in the plan's coordinates or the list of files. Never empty."""
-    pixels: dict[int, Pixels]
-    """For each size, (n, size, size, 3)."""
-
-
 def read_tiles(slide: Slide, plan: TilePlan, *, sizes: Sequence[int]) -> Iterator[TileBatch]:
     """Tiles that touch corrupt data are left out. A failure of the storage raises `SlideError`."""
     grid = Grid.of(slide, side_level0=round(plan.tile_level0), tile_px=plan.tile_px)
-    return batches(len(plan), lambda run: grid.read(plan.coords[run]), plan.stain, sizes=sizes)
-
-
-def batches(
-    count: int,
-    read: Callable[[slice], Iterable[tuple[int, Pixels]]],
-    stain: StainEstimate | None,
-    *,
-    sizes: Sequence[int],
-) -> Iterator[TileBatch]:
-    """Filter and normalise `count` images. `read` numbers those of a run from the run's start."""
-    most = min(max(1, _MOST_BATCH_PX // sum(size**2 for size in set(sizes))), _MOST_BATCH_TILES)
-    for start in range(0, count, most):
-        found = np.zeros(min(most, count - start), bool)
-        pixels = {size: np.empty((len(found), size, size, 3), np.uint8) for size in sizes}
-        for position, image in read(slice(start, start + most)):
-            found[position] = True
-            for tiles in pixels.values():
-                resample(image, out=tiles[position])
-        if not found.all():
-            pixels = {size: tiles[found] for size, tiles in pixels.items()}
-        if stain is not None:
-            for tiles in pixels.values():
-                stain.normalise(tiles)
-        if found.any():
-            yield TileBatch(start + np.flatnonzero(found), pixels)
+    return _batches(len(plan), lambda run: grid.read(plan.coords[run]), plan.stain, sizes=sizes)
 
 
 def estimate_file_stain(uris: Sequence[str], tiling: Tiling) -> StainEstimate | None:
@@ -149,7 +124,34 @@ def read_tile_files(
     uris: Sequence[str], stain: StainEstimate | None, *, sizes: Sequence[int]
 ) -> Iterator[TileBatch]:
     """Missing and corrupt files are left out. A failure of the storage raises `SlideError`."""
-    return batches(len(uris), lambda run: _read_images(uris[run]), stain, sizes=sizes)
+    return _batches(len(uris), lambda run: _read_images(uris[run]), stain, sizes=sizes)
+
+
+def _batches(
+    count: int,
+    read: Callable[[slice], Iterable[tuple[int, Pixels]]],
+    stain: StainEstimate | None,
+    *,
+    sizes: Sequence[int],
+) -> Iterator[TileBatch]:
+    """Filter and normalise `count` images. `read` numbers those of a run from the run's start."""
+    batch_tiles = min(
+        max(1, _MAX_BATCH_PX // sum(size**2 for size in set(sizes))), _MAX_BATCH_TILES
+    )
+    for start in range(0, count, batch_tiles):
+        found = np.zeros(min(batch_tiles, count - start), bool)
+        pixels = {size: np.empty((len(found), size, size, 3), np.uint8) for size in sizes}
+        for position, image in read(slice(start, start + batch_tiles)):
+            found[position] = True
+            for tiles in pixels.values():
+                resample(image, out=tiles[position])
+        if not found.all():
+            pixels = {size: tiles[found] for size, tiles in pixels.items()}
+        if stain is not None:
+            for tiles in pixels.values():
+                stain.normalise(tiles)
+        if found.any():
+            yield TileBatch(start + np.flatnonzero(found), pixels)
 
 
 def _read_images(uris: Sequence[str]) -> Iterator[tuple[int, Pixels]]:
@@ -166,7 +168,7 @@ def _read_image(uri: str) -> Pixels | None:
     system, path = filesystem(uri)
     try:
         with system.open_input_file(path) as file:
-            data = file.read(min(file.size(), 4 * MOST_DECODED_PX))
+            data = file.read(min(file.size(), 4 * MAX_DECODED_PX))
     except FileNotFoundError:
         return None
     except OSError as error:

@@ -1,8 +1,4 @@
-"""Which tiles hold tissue, by the rule `stain-1` and by annotated regions, and a picture of it.
-
-Thresholds are fixed, not fitted to the slide as Otsu's are, so dark tissue can't push pale tissue
-into the background and a blank slide can't be split in two. It works on pixels of about 8 µm.
-"""
+"""Which tiles hold tissue, by the rule `stain-1` and by annotated regions, and a picture of it."""
 
 import json
 from collections.abc import Iterator
@@ -21,23 +17,23 @@ from eigenslide.pipelines.slides.remote import storage_failure
 
 Mask = NDArray[np.bool_]
 
-LEAST_TISSUE_SHARE = 0.25
-MOST_INK_SHARE = 0.08
+MIN_TISSUE_SHARE = 0.25
+MAX_INK_SHARE = 0.08
 
 _STRIP_PX = 1_000_000
 _MARGIN_ROWS = 16
 """More than the filters reach, so that strips join without a seam."""
 _SAMPLE_PX = 250_000
 
-LEAST_REGION_SHARE = 0.5
+MIN_REGION_SHARE = 0.5
 
-_MOST_FILE_MB = 200
+_MAX_REGIONS_MB = 200
 _FRACTION_BITS = 4
 _EXPORT_HINT = "export the area annotations from QuPath as GeoJSON"
 
-_MOST_SIDE_PX = 1024
-_MOST_ENLARGEMENT = 3
-_KEPT, _INK, _UNREADABLE = (0, 160, 0), (255, 140, 0), (255, 0, 0)
+_THUMBNAIL_SIDE_PX = 1024
+_MAX_THUMBNAIL_ENLARGEMENT = 3
+_KEPT_COLOUR, _INK_COLOUR, _UNREADABLE_COLOUR = (0, 160, 0), (255, 140, 0), (255, 0, 0)
 
 
 class Masks(NamedTuple):
@@ -47,6 +43,11 @@ class Masks(NamedTuple):
 
 
 def find_tissue(overview: Pixels) -> Masks:
+    """The rule `stain-1`, which tells stained tissue from glass, ink and darkness by colour.
+
+    Thresholds are fixed, not fitted to the slide as Otsu's are, so dark tissue can't push pale
+    tissue into the background and a blank slide can't be split in two. Pixels are about 8 µm.
+    """
     height, width = overview.shape[:2]
     masks = Masks(np.zeros((height, width), bool), np.zeros((height, width), bool))
     sample = overview[:: -(-height * width // _SAMPLE_PX)]
@@ -82,8 +83,8 @@ def _glass_colour(sample: Pixels) -> NDArray[np.float64]:
     even = cv2.morphologyEx(darkest, cv2.MORPH_GRADIENT, np.ones((1, 5), np.uint8)) <= 3
     # White may be glass or the fill of unscanned areas. Beside it, a clear tint is pale tissue.
     white = darkest >= 251
-    most_tint = 10 if white.mean() > 0.01 else 24
-    glass = even & (darkest >= 160) & ~white & (brightest - darkest <= most_tint)
+    max_tint = 10 if white.mean() > 0.01 else 24
+    glass = even & (darkest >= 160) & ~white & (brightest - darkest <= max_tint)
     if glass.mean() < 0.01:
         return np.full(3, float(WHITE))
     glass &= darkest >= np.percentile(darkest[glass], 95) - 6
@@ -142,11 +143,12 @@ class Polygon(NamedTuple):
 
 
 def read_regions(uri: str) -> list[Polygon]:
+    """From QuPath's GeoJSON, in level-0 pixels from the corner of the scanned area."""
     system, path = filesystem(uri)
     try:
         with system.open_input_file(path) as file:
-            if file.size() > _MOST_FILE_MB * 1e6:
-                raise ValueError(f"the file is over {_MOST_FILE_MB} MB")
+            if file.size() > _MAX_REGIONS_MB * 1e6:
+                raise ValueError(f"the file is over {_MAX_REGIONS_MB} MB")
             polygons = list(_polygons(json.loads(file.read()), ignored=False))
     except FileNotFoundError:
         raise SlideError(f"regions {uri!r} don't exist; {_EXPORT_HINT}") from None
@@ -200,7 +202,7 @@ def _ring(points: Any) -> NDArray[np.float64]:
 def draw_thumbnail(overview: Overview, *, kept: NDArray[np.bool_], ink: NDArray[np.bool_]) -> bytes:
     """A JPEG with kept tiles outlined in green, ink in orange and unreadable tiles in red."""
     height, width = overview.pixels.shape[:2]
-    scale = min(_MOST_SIDE_PX / max(width, height), _MOST_ENLARGEMENT)
+    scale = min(_THUMBNAIL_SIDE_PX / max(width, height), _MAX_THUMBNAIL_ENLARGEMENT)
     size = max(1, round(width * scale)), max(1, round(height * scale))
     picture = shrink(overview.pixels, *size)
 
@@ -209,7 +211,11 @@ def draw_thumbnail(overview: Overview, *, kept: NDArray[np.bool_], ink: NDArray[
 
     faded = WHITE - (WHITE - picture) // 2
     cv2.copyTo(picture, fitted(kept), faded)
-    for mask, colour in ((ink, _INK), (kept, _KEPT), (overview.unreadable, _UNREADABLE)):
+    for mask, colour in (
+        (ink, _INK_COLOUR),
+        (kept, _KEPT_COLOUR),
+        (overview.unreadable, _UNREADABLE_COLOUR),
+    ):
         outlines, _ = cv2.findContours(fitted(mask), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
         cv2.drawContours(faded, outlines, -1, colour)
     return bytes(simplejpeg.encode_jpeg(faded, quality=80))

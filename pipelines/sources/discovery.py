@@ -11,14 +11,14 @@ from functools import cache
 from eigenslide.core.errors import InputError, SlideError, some_of
 from eigenslide.core.identifiers import IdIndex, slide_id_of, tcga_barcode
 from eigenslide.core.locations import absolute, is_remote
-from eigenslide.core.slide_table import Listed, SlideTable, compile_pattern
+from eigenslide.core.slide_table import SlideRow, SlideTable, compile_patient_pattern
 from eigenslide.core.tables import TABLE_SUFFIXES
 from eigenslide.pipelines.slides.formats import PICTURE_SUFFIXES
 from eigenslide.pipelines.sources.kinds import (
-    largest_tile_px,
+    classify_files,
     problems_of_listed,
     slides_or_tiles,
-    sort_out,
+    tile_limit_px,
     with_companions,
     with_problems,
 )
@@ -33,17 +33,92 @@ from eigenslide.pipelines.sources.listing import (
     Sources,
     Stated,
     content_digest,
-    each,
-    list_files,
+    list_folder,
     look_up,
+    map_requests,
 )
 from eigenslide.pipelines.sources.manifest import read_manifest
 from eigenslide.pipelines.sources.naming import Naming, tile_coords
-from eigenslide.store.ingest import Admission
+from eigenslide.store.erased import Admission
 from eigenslide.store.unfinished import whole_path
 
 
-def find_listed(
+def discover(
+    source: str,
+    *,
+    slide_mpp: float | None = None,
+    slide_table: str | None = None,
+    patient_pattern: str | None = None,
+    patient_folders: bool = False,
+    regions: str | None = None,
+    tile_px: int = 224,
+) -> Sources:
+    """List the slides in `source`. No whole slide is opened, and few tiles are."""
+    if patient_pattern is not None and patient_folders:
+        raise InputError("pass --patient-pattern or --patient-folders, not both")
+    pattern = None if patient_pattern is None else compile_patient_pattern(patient_pattern)
+    table = SlideTable(slide_table)
+    uri = absolute(source)
+    file = look_up(uri)
+    if file and file.size_bytes == ABSENT:
+        nothing = f"there is nothing at {source!r}; give a slide, a folder or a manifest"
+        raise InputError(problems_of_listed([file]).get(uri, nothing))
+    is_manifest = file is not None and uri.lower().endswith(TABLE_SUFFIXES)
+    entries = read_manifest(uri) if is_manifest else [Entry(uri)]
+    ignored: dict[str, str] = {}
+    found = _find_listed(entries, ignored, tile_px=tile_px, has_mpp=slide_mpp is not None)
+    if not found or (file is None and found[0].file.uri == uri):
+        others = f", only {some_of(map(posixpath.basename, ignored))}" if ignored else ""
+        raise InputError(f"{source!r} holds no slides or tiles{others}; check the path")
+
+    if file and found[0].is_tile and not is_manifest:
+        found = [found[0]._replace(stated=Stated(slide_id=slide_id_of(found[0].file.name)))]
+    if slide_table:
+        found = _with_slide_table(found, table, has_rule=bool(pattern or patient_folders))
+    root = _common_folder([one.file.folder for one in found], file.folder) if file else uri
+    named = Naming(root, pattern, patient_folders).name(sorted(found, key=lambda one: one.file))
+    outlines = _find_regions(named, regions)
+    slides, rejected = [], []
+    for slide in sorted(named, key=lambda slide: slide.slide_id):
+        outline = outlines.get(slide.slide_id)
+        if problem := _problem(slide):
+            rejected.append(_rejected(slide, problem))
+        elif isinstance(outline, str):
+            rejected.append(_rejected(slide, outline))
+        else:
+            slides.append(_source(slide, slide_mpp, outline, alone=bool(file) and not is_manifest))
+    stated = bool(pattern or patient_folders or any(one.stated.patient_id for one in found))
+    return Sources(
+        slides,
+        rejected,
+        dict(sorted(ignored.items())),
+        patients_stated=stated,
+        folder=None if file else uri,
+    )
+
+
+def without_erased(sources: Sources, admission: Admission) -> Sources:
+    """Leave out the slides that a purge erased."""
+
+    def admits(slide: SlideSource) -> bool:
+        return admission.admits(slide.slide_id, slide.patient_id, lambda: _digest(slide))
+
+    with ThreadPoolExecutor() as pool:
+        verdicts = list(pool.map(admits, sources.slides))
+    slides = [slide for slide, verdict in zip(sources.slides, verdicts, strict=True) if verdict]
+    rejected = [r for r in sources.rejected if admission.admits(r.slide_id, r.patient_id)]
+    admission.log_left_out()
+    return replace(sources, slides=slides, rejected=rejected, admission=admission)
+
+
+def _digest(slide: SlideSource) -> str:
+    try:
+        return content_digest(slide)
+    except SlideError:  # The job will say what is wrong with it.
+        return ""
+
+
+def _find_listed(
     entries: list[Entry],
     ignored: dict[str, str],
     *,
@@ -53,21 +128,23 @@ def find_listed(
     """The slides and tiles that the entries name, each with its entry's statements."""
     entries = list(map(_under_final_name, entries))
     uris = list(dict.fromkeys(uri for uri, _, _ in entries))
-    files = dict(zip(uris, each(look_up, uris, remote=any(map(is_remote, uris))), strict=True))
+    files = dict(
+        zip(uris, map_requests(look_up, uris, remote=any(map(is_remote, uris))), strict=True)
+    )
     with_mpp = {uri for uri, stated, _ in entries if has_mpp or stated.mpp}
 
     found: dict[str, list[Found]] = {}
     single: dict[int, list[File]] = defaultdict(list)
     for uri, file in files.items():
-        largest_px = largest_tile_px(tile_px, has_mpp=uri in with_mpp)
+        max_tile_px = tile_limit_px(tile_px, has_mpp=uri in with_mpp)
         if file is None:
-            inside = sort_out(list_files(uri, ignored), ignored, largest_px=largest_px)
+            inside = classify_files(list_folder(uri, ignored), ignored, max_tile_px=max_tile_px)
             empty = Found(File(uri, 0, 0), problem=f"the folder {uri!r} holds no slides or tiles")
             found[uri] = inside or [empty]
         else:
-            single[largest_px].append(file)
-    for largest_px, group in single.items():
-        found |= {one.file.uri: [one] for one in slides_or_tiles(group, largest_px=largest_px)}
+            single[max_tile_px].append(file)
+    for max_tile_px, group in single.items():
+        found |= {one.file.uri: [one] for one in slides_or_tiles(group, max_tile_px=max_tile_px)}
     named = [file for group in single.values() for file in group]
     found |= with_companions(named)
     problems = problems_of_listed(named)
@@ -85,7 +162,7 @@ def _under_final_name(entry: Entry) -> Entry:
     return entry._replace(uri=whole) if whole and look_up(entry.uri) else entry
 
 
-def with_slide_table(found: list[Found], table: SlideTable, *, has_rule: bool) -> list[Found]:
+def _with_slide_table(found: list[Found], table: SlideTable, *, has_rule: bool) -> list[Found]:
     """The table outranks a manifest. `has_rule`: a pattern or folders cover the other slides."""
     row_of = cache(table.row)
 
@@ -93,7 +170,7 @@ def with_slide_table(found: list[Found], table: SlideTable, *, has_rule: bool) -
         slide_id, patient_id, mpp, _ = one.stated
         name = slide_id or _slide_name(one)
         row = row_of(name)
-        if one.is_tile and row != Listed() and not tcga_barcode(name):
+        if one.is_tile and row != SlideRow() and not tcga_barcode(name):
             slide_id = name
         patient_id, problem = row.patient_id or patient_id, one.problem
         if table.lists_patients and not (patient_id or has_rule or tcga_barcode(one.file.uri)):
@@ -112,7 +189,7 @@ def _slide_name(one: Found) -> str:
     return (barcode.slide or barcode.patient) if barcode else one.file.folder.rpartition("/")[2]
 
 
-def find_regions(slides: Sequence[Named], regions: str | None) -> dict[str, File | str]:
+def _find_regions(slides: Sequence[Named], regions: str | None) -> dict[str, File | str]:
     """For each slide id, its regions file or why it has none. Empty when no regions are given.
 
     Regions are part of the recipe, so once one slide has them every slide needs them.
@@ -120,7 +197,7 @@ def find_regions(slides: Sequence[Named], regions: str | None) -> dict[str, File
     stated = {s.slide_id: uri for s in slides if (uri := s.found[0].stated.regions_uri)}
     if regions is None and not stated:
         return {}
-    files = each(look_up, stated.values(), remote=any(map(is_remote, stated.values())))
+    files = map_requests(look_up, stated.values(), remote=any(map(is_remote, stated.values())))
     found: dict[str, File | str] = {
         slide_id: file if file and file.size_bytes > 0 else f"there is no regions file at {uri!r}"
         for (slide_id, uri), file in zip(stated.items(), files, strict=True)
@@ -129,19 +206,19 @@ def find_regions(slides: Sequence[Named], regions: str | None) -> dict[str, File
     if regions is None:
         found |= {s.slide_id: "its row in the manifest has no regions file; add one" for s in rest}
     else:
-        found |= _from_option(rest, absolute(regions))
+        found |= _regions_from_option(rest, absolute(regions))
     cut = "regions can't be applied to pre-cut tiles; embed the tiles without regions"
     return found | {slide.slide_id: cut for slide in slides if slide.found[0].is_tile}
 
 
-def _from_option(slides: Sequence[Named], uri: str) -> dict[str, File | str]:
+def _regions_from_option(slides: Sequence[Named], uri: str) -> dict[str, File | str]:
     file = look_up(uri)
     if file and file.size_bytes == ABSENT:
         raise InputError(f"there are no regions at {uri!r}; give a folder of GeoJSON files")
     if file and len(slides) == 1:
         return {slides[0].slide_id: file}
     by_name: dict[str, list[File]] = {}
-    for one in [file] if file else list_files(uri, {}):
+    for one in [file] if file else list_folder(uri, {}):
         stem, _, suffix = one.name.rpartition(".")
         if suffix.lower() in ("geojson", "json"):
             by_name.setdefault(stem, []).append(one)
@@ -157,60 +234,6 @@ def _from_option(slides: Sequence[Named], uri: str) -> dict[str, File | str]:
         else:
             found[slide.slide_id] = f"no regions file in {uri!r}; add {slide.slide_id}.geojson"
     return found
-
-
-def discover(
-    source: str,
-    *,
-    slide_mpp: float | None = None,
-    slide_table: str | None = None,
-    patient_pattern: str | None = None,
-    patient_folders: bool = False,
-    regions: str | None = None,
-    tile_px: int = 224,
-) -> Sources:
-    """List the slides in `source`. No whole slide is opened, and few tiles are."""
-    if patient_pattern is not None and patient_folders:
-        raise InputError("pass --patient-pattern or --patient-folders, not both")
-    pattern = None if patient_pattern is None else compile_pattern(patient_pattern)
-    table = SlideTable(slide_table)
-    uri = absolute(source)
-    file = look_up(uri)
-    if file and file.size_bytes == ABSENT:
-        nothing = f"there is nothing at {source!r}; give a slide, a folder or a manifest"
-        raise InputError(problems_of_listed([file]).get(uri, nothing))
-    is_manifest = file is not None and uri.lower().endswith(TABLE_SUFFIXES)
-    entries = read_manifest(uri) if is_manifest else [Entry(uri)]
-    ignored: dict[str, str] = {}
-    found = find_listed(entries, ignored, tile_px=tile_px, has_mpp=slide_mpp is not None)
-    if not found or (file is None and found[0].file.uri == uri):
-        others = f", only {some_of(map(posixpath.basename, ignored))}" if ignored else ""
-        raise InputError(f"{source!r} holds no slides or tiles{others}; check the path")
-
-    if file and found[0].is_tile and not is_manifest:
-        found = [found[0]._replace(stated=Stated(slide_id=slide_id_of(found[0].file.name)))]
-    if slide_table:
-        found = with_slide_table(found, table, has_rule=bool(pattern or patient_folders))
-    root = _common_folder([one.file.folder for one in found], file.folder) if file else uri
-    named = Naming(root, pattern, patient_folders).name(sorted(found, key=lambda one: one.file))
-    outlines = find_regions(named, regions)
-    slides, rejected = [], []
-    for slide in sorted(named, key=lambda slide: slide.slide_id):
-        outline = outlines.get(slide.slide_id)
-        if problem := _problem(slide):
-            rejected.append(_rejected(slide, problem))
-        elif isinstance(outline, str):
-            rejected.append(_rejected(slide, outline))
-        else:
-            slides.append(_source(slide, slide_mpp, outline, alone=bool(file) and not is_manifest))
-    stated = bool(pattern or patient_folders or any(one.stated.patient_id for one in found))
-    return Sources(
-        slides,
-        rejected,
-        dict(sorted(ignored.items())),
-        patients_stated=stated,
-        folder=None if file else uri,
-    )
 
 
 def _common_folder(folders: list[str], beside: str) -> str:
@@ -271,22 +294,3 @@ def _stamp(files: list[File], applied: object) -> str:
     """Paths are left out, so that a folder can move without its slides being embedded again."""
     facts = ([(file.size_bytes, file.modified_ns) for file in files], applied)
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
-
-
-def admitted(sources: Sources, admission: Admission) -> Sources:
-    def admits(slide: SlideSource) -> bool:
-        return admission.admits(slide.slide_id, slide.patient_id, lambda: _digest(slide))
-
-    with ThreadPoolExecutor() as pool:
-        verdicts = list(pool.map(admits, sources.slides))
-    slides = [slide for slide, verdict in zip(sources.slides, verdicts, strict=True) if verdict]
-    rejected = [r for r in sources.rejected if admission.admits(r.slide_id, r.patient_id)]
-    admission.note()
-    return replace(sources, slides=slides, rejected=rejected, admission=admission)
-
-
-def _digest(slide: SlideSource) -> str:
-    try:
-        return content_digest(slide)
-    except SlideError:  # The job will say what is wrong with it.
-        return ""

@@ -1,4 +1,4 @@
-"""The files of a source, on disk or in S3: names, sizes, times and a cheap hash of each."""
+"""What discovery finds, and the files of a source: their sizes, times and a cheap hash of each."""
 
 import errno
 import hashlib
@@ -16,7 +16,7 @@ from eigenslide.core.errors import InputError, SlideError
 from eigenslide.core.locations import filesystem, is_remote
 from eigenslide.core.settings import WorkspaceSettings
 from eigenslide.pipelines.slides.formats import PICTURE_SUFFIXES
-from eigenslide.store.ingest import Admission
+from eigenslide.store.erased import Admission
 from eigenslide.store.layout import Failure
 from eigenslide.store.unfinished import broken_link, whole_path
 
@@ -26,9 +26,12 @@ R = TypeVar("R")
 _REQUESTS_AT_ONCE = 32
 _SYSTEM_NAMES = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found", "System Volume Information"}
 
-_SAMPLES = 64
-_SAMPLE_BYTES = 2**15
-_WHOLE_BYTES = 2**22
+_DIGEST_SAMPLES = 64
+_DIGEST_SAMPLE_BYTES = 2**15
+_MAX_UNSAMPLED_BYTES = 2**22
+
+ABSENT = -1
+"""The size of a file that a manifest or a link names, and that isn't there."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -94,10 +97,6 @@ class File(NamedTuple):
         return self.uri.rpartition("/")[2]
 
 
-ABSENT = -1
-"""The size of a file that a manifest or a link names, and that isn't there."""
-
-
 class Stated(NamedTuple):
     """What a manifest or a slide table says about a file."""
 
@@ -136,7 +135,7 @@ class Named(NamedTuple):
     problem: str | None = None
 
 
-def each(work: Callable[[T], R], items: Iterable[T], *, remote: bool) -> list[R]:
+def map_requests(work: Callable[[T], R], items: Iterable[T], *, remote: bool) -> list[R]:
     """Apply `work` to every item, several at once where each waits on the network."""
     if not remote:
         return list(map(work, items))
@@ -165,7 +164,7 @@ def _remote_file(uri: str, info: fs.FileInfo) -> File:
     return File(uri, info.size if info.is_file else ABSENT, info.mtime_ns or 0)
 
 
-def list_files(folder: str, ignored: dict[str, str], *, recursive: bool = True) -> list[File]:
+def list_folder(folder: str, ignored: dict[str, str], *, recursive: bool = True) -> list[File]:
     """The files under a folder, in order. Hidden ones go to `ignored`."""
     try:
         return sorted(
@@ -236,7 +235,7 @@ def content_digest(source: SlideSource) -> str:
     edit that keeps its size can be missed.
     """
     files = source.tile_files or (source.uri, *source.companions)
-    hashes = each(_hash_file, files, remote=len(files) > 1 and is_remote(source.uri))
+    hashes = map_requests(_hash_file, files, remote=len(files) > 1 and is_remote(source.uri))
     content = hashlib.sha256(b"".join(sorted(hashes))).hexdigest()[:32]
     applied = (
         source.mpp,
@@ -254,12 +253,12 @@ def _hash_file(uri: str) -> bytes:
         with system.open_input_file(path) as file:
             size = file.size()
             digest = hashlib.sha256(str(size).encode())
-            if size <= _WHOLE_BYTES:
+            if size <= _MAX_UNSAMPLED_BYTES:
                 digest.update(file.read())
             else:
-                for sample in range(_SAMPLES):
-                    start = sample * (size - _SAMPLE_BYTES) // (_SAMPLES - 1)
-                    digest.update(file.read_at(_SAMPLE_BYTES, start))
+                for sample in range(_DIGEST_SAMPLES):
+                    start = sample * (size - _DIGEST_SAMPLE_BYTES) // (_DIGEST_SAMPLES - 1)
+                    digest.update(file.read_at(_DIGEST_SAMPLE_BYTES, start))
     except OSError as error:
         raise SlideError(f"can't read {uri!r}: {error}") from None
     return digest.digest()

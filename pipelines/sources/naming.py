@@ -42,7 +42,7 @@ _TWO_WORD_GROUP = re.compile(
 
 # `colon_aca` or `03_COMPLEX`, but not `patient_a`.
 _ONLY_WORDS = re.compile(r"(?!p(at(ient)?|t)?[\W_]|patient|case|subject)(\d\d?[\W_])?\D+", re.I)
-_MOST_NUMBERED_CLASSES = 10
+_MAX_NUMBERED_CLASSES = 10
 
 _LETTERED = re.compile(r"(?<![a-z])x[=_-]?(\d{1,9})[\W_]*y[=_-]?(\d{1,9})(?!\d)", re.IGNORECASE)
 _BRACKETED = re.compile(r"\((\d{1,9})(?:\.\d+)?, ?(\d{1,9})(?:\.\d+)?\)")
@@ -51,9 +51,9 @@ _ROW_AND_COLUMN = re.compile(r"(?<![a-z])r(ow)?_?\d+[-_]?c(ol)?_?\d+", re.IGNORE
 _NUMBER = re.compile(r"(?<!\d)\d+$")
 # As in `blk-QWERTY-P12`.
 _FINAL_ID = re.compile(r"[-_ ]((?!(?:[xyhwct]|col|tile|patch|img)\d)[a-z]+\d+)$", re.IGNORECASE)
-_SMALLEST_STEP_PX = 16
+_MIN_STEP_PX = 16
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _SAY_WHO = (
     "say who the patients are with --slide-table, --patient-pattern or --patient-folders, "
@@ -61,70 +61,8 @@ _SAY_WHO = (
 )
 
 
-def _words(folder: str) -> list[str]:
-    return re.findall(r"[^\W_]+", _TWO_WORD_GROUP.sub(r"\1", folder.casefold()))
-
-
-def could_be_an_id(folder: str) -> bool:
-    """False for a name such as `MSS_JPEG`, `train` or `tiles`, which is nobody's."""
-    return not all(_GROUP_WORD.fullmatch(w) or _PLAIN_WORD.fullmatch(w) for w in _words(folder))
-
-
-def names_a_group(folder: str) -> bool:
-    """Whether a folder is named for a class or a split, and so holds many patients."""
-    return not could_be_an_id(folder) and any(map(_GROUP_WORD.fullmatch, _words(folder)))
-
-
-def could_be_classes(folders: Set[str]) -> bool:
-    """Whether sibling folders are named as classes are: all by words, or counting from 0."""
-    counting = set(map(str, range(min(len(folders), _MOST_NUMBERED_CLASSES))))
-    return len(folders) > 1 and (folders == counting or all(map(_ONLY_WORDS.fullmatch, folders)))
-
-
-def tile_coords(names: Sequence[str]) -> tuple[tuple[int, int], ...] | None:
-    """Level-0 x and y, if every name holds them: `x512_y0`, `(512, 0)` or a final `_512_0`."""
-    for pattern in (_LETTERED, _BRACKETED, _BARE):
-        coords = []
-        for name in names:
-            if (found := pattern.search(without_extension(name))) is None:
-                break
-            coords.append((int(found[1]), int(found[2])))
-        else:
-            return tuple(coords) if _are_pixels(coords) else None
-    return None
-
-
-def _are_pixels(coords: list[tuple[int, int]]) -> bool:
-    """Row and column numbers step by one, and a repeated place means several slides."""
-    steps = (b - a for axis in zip(*coords, strict=True) for a, b in pairwise(sorted(set(axis))))
-    return len(set(coords)) == len(coords) and all(step >= _SMALLEST_STEP_PX for step in steps)
-
-
-def rival_origins(names: Sequence[str]) -> list[str]:
-    """The beginnings or ends of tiles' names, if they suggest that there are several slides.
-
-    Names that are all different, such as hashes, suggest nothing.
-    """
-    stems = list(map(without_extension, names))
-    beginnings = Counter(map(_beginning, stems))
-    shared = sum(count for count in beginnings.values() if count > 1)
-    if len(beginnings) > 1 and 2 * shared >= len(names):
-        return sorted(beginnings)
-    endings = Counter(found[1] for found in map(_FINAL_ID.search, stems) if found)
-    shared = sum(count for count in endings.values() if count > 1)
-    return sorted(endings) if len(endings) > 1 and 2 * shared >= len(names) else []
-
-
-def _beginning(stem: str) -> str:
-    """A tile's name up to its place or number."""
-    for pattern in (_LETTERED, _BRACKETED, _ROW_AND_COLUMN, _BARE, _NUMBER):
-        if found := pattern.search(stem):
-            return stem[: found.start()].rstrip("-_ [")
-    return stem
-
-
 @dataclass(frozen=True)
-class Place:
+class _Folder:
     """A folder, seen from the source."""
 
     uri: str
@@ -168,31 +106,29 @@ class Naming:
             for first in slide.found[:1]
         )
         if own > 1 and not self.pattern and not self.patient_folders:
-            logger.info(
-                "each of %d slides is its own patient; if some share one, %s", own, _SAY_WHO
-            )
+            log.info("each of %d slides is its own patient; if some share one, %s", own, _SAY_WHO)
         return slides
 
-    def _places(self, folders: set[str]) -> dict[str, Place]:
+    def _places(self, folders: set[str]) -> dict[str, _Folder]:
         paths = {f: tuple(filter(None, f.removeprefix(self.root).split("/"))) for f in folders}
         siblings: dict[tuple[str, ...], set[str]] = defaultdict(set)
         for parts in paths.values():
             for depth, part in enumerate(parts):
                 siblings[parts[:depth]].add(part)
         return {
-            folder: Place(
+            folder: _Folder(
                 folder,
                 parts,
                 tuple(
                     part
                     for depth, part in enumerate(parts)
-                    if could_be_an_id(part) and siblings[parts[:depth]] != {"0", "1"}
+                    if _could_be_an_id(part) and siblings[parts[:depth]] != {"0", "1"}
                 ),
             )
             for folder, parts in paths.items()
         }
 
-    def _told(self, one: Found, place: Place) -> tuple[str | None, str | None, str | None]:
+    def _told(self, one: Found, place: _Folder) -> tuple[str | None, str | None, str | None]:
         """The slide and the patient as far as the user has told them, and any problem."""
         slide, patient = one.stated.slide_id, one.stated.patient_id
         if patient:
@@ -212,7 +148,7 @@ class Naming:
             patient = patient_id_of(place.ids[0])
         return slide, patient, None
 
-    def _slide(self, one: Found, place: Place) -> Named:
+    def _slide(self, one: Found, place: _Folder) -> Named:
         slide, patient, problem = self._told(one, place)
         slide = slide or slide_id_of(one.name or one.file.name)
         if not patient:
@@ -220,7 +156,7 @@ class Naming:
             patient = barcode.patient if barcode else slide
         return Named(slide, patient, [one], one.problem or problem)
 
-    def _tiles(self, tiles: list[Found], places: dict[str, Place]) -> list[Named]:
+    def _tiles(self, tiles: list[Found], places: dict[str, _Folder]) -> list[Named]:
         groups: dict[tuple[str, str, str | None], list[Found]] = defaultdict(list)
         unowned: dict[str, list[Found]] = defaultdict(list)
         refused: dict[str, Named] = {}
@@ -247,7 +183,7 @@ class Naming:
         return named + _by_folder(unowned, places) + list(refused.values())
 
 
-def _by_folder(owners: dict[str, list[Found]], places: dict[str, Place]) -> list[Named]:
+def _by_folder(owners: dict[str, list[Found]], places: dict[str, _Folder]) -> list[Named]:
     """One patient for each folder of tiles, unless that could merge two patients or split one."""
     ids = {owner: places[tiles[0].file.folder].ids for owner, tiles in owners.items()}
     shared = _shared_length(list(ids.values()))
@@ -257,12 +193,12 @@ def _by_folder(owners: dict[str, list[Found]], places: dict[str, Place]) -> list
         own = ids[owner][shared:]
         slide = own[0] if own else owner.rpartition("/")[2]
         below = {part for one in tiles for part in places[one.file.folder].parts}
-        if not own and (names_a_group(slide) or not all(map(_is_plain, below))):
+        if not own and (_names_a_group(slide) or not all(map(_is_plain, below))):
             raise InputError(
                 f"the tiles under {owner!r} are sorted by class or split, and their names hold "
                 f"no TCGA barcode; {_SAY_WHO}"
             )
-        if rivals := rival_origins([one.file.name for one in tiles]):
+        if rivals := _rival_origins([one.file.name for one in tiles]):
             raise InputError(
                 f"the tiles in {owner!r} seem to come from several slides ({some_of(rivals)}), "
                 f"which may or may not be one patient's; {_SAY_WHO}"
@@ -274,17 +210,17 @@ def _by_folder(owners: dict[str, list[Found]], places: dict[str, Place]) -> list
         named.append(Named(slide, slide, tiles))
     folders = some_of(slide.slide_id for slide in named)
     # Tiles that each have a place of their own come from one slide, whatever their folder's name.
-    if could_be_classes({slide.slide_id for slide in named}) and not all(
+    if _could_be_classes({slide.slide_id for slide in named}) and not all(
         tile_coords([one.file.name for one in slide.found]) for slide in named
     ):
         raise InputError(f"the folders of tiles {folders} may be classes or patients; {_SAY_WHO}")
     if named:
-        logger.info("each folder of tiles is one patient: %s; if not, %s", folders, _SAY_WHO)
+        log.info("each folder of tiles is one patient: %s; if not, %s", folders, _SAY_WHO)
     return named
 
 
 def _is_plain(folder: str) -> bool:
-    return not could_be_an_id(folder) and not names_a_group(folder)
+    return not _could_be_an_id(folder) and not _names_a_group(folder)
 
 
 def _shared_length(paths: list[tuple[str, ...]]) -> int:
@@ -334,3 +270,65 @@ def _check_repeated_tiles(slides: list[Named]) -> None:
                     f"{other!r} and {file.uri!r} are the same tile of slide {slide.slide_id!r}; "
                     "give a folder that holds one copy"
                 )
+
+
+def _words(folder: str) -> list[str]:
+    return re.findall(r"[^\W_]+", _TWO_WORD_GROUP.sub(r"\1", folder.casefold()))
+
+
+def _could_be_an_id(folder: str) -> bool:
+    """False for a name such as `MSS_JPEG`, `train` or `tiles`, which is nobody's."""
+    return not all(_GROUP_WORD.fullmatch(w) or _PLAIN_WORD.fullmatch(w) for w in _words(folder))
+
+
+def _names_a_group(folder: str) -> bool:
+    """Whether a folder is named for a class or a split, and so holds many patients."""
+    return not _could_be_an_id(folder) and any(map(_GROUP_WORD.fullmatch, _words(folder)))
+
+
+def _could_be_classes(folders: Set[str]) -> bool:
+    """Whether sibling folders are named as classes are: all by words, or counting from 0."""
+    counting = set(map(str, range(min(len(folders), _MAX_NUMBERED_CLASSES))))
+    return len(folders) > 1 and (folders == counting or all(map(_ONLY_WORDS.fullmatch, folders)))
+
+
+def tile_coords(names: Sequence[str]) -> tuple[tuple[int, int], ...] | None:
+    """Level-0 x and y, if every name holds them: `x512_y0`, `(512, 0)` or a final `_512_0`."""
+    for pattern in (_LETTERED, _BRACKETED, _BARE):
+        coords = []
+        for name in names:
+            if (found := pattern.search(without_extension(name))) is None:
+                break
+            coords.append((int(found[1]), int(found[2])))
+        else:
+            return tuple(coords) if _are_pixels(coords) else None
+    return None
+
+
+def _are_pixels(coords: list[tuple[int, int]]) -> bool:
+    """Row and column numbers step by one, and a repeated place means several slides."""
+    steps = (b - a for axis in zip(*coords, strict=True) for a, b in pairwise(sorted(set(axis))))
+    return len(set(coords)) == len(coords) and all(step >= _MIN_STEP_PX for step in steps)
+
+
+def _rival_origins(names: Sequence[str]) -> list[str]:
+    """The beginnings or ends of tiles' names, if they suggest that there are several slides.
+
+    Names that are all different, such as hashes, suggest nothing.
+    """
+    stems = list(map(without_extension, names))
+    beginnings = Counter(map(_beginning, stems))
+    shared = sum(count for count in beginnings.values() if count > 1)
+    if len(beginnings) > 1 and 2 * shared >= len(names):
+        return sorted(beginnings)
+    endings = Counter(found[1] for found in map(_FINAL_ID.search, stems) if found)
+    shared = sum(count for count in endings.values() if count > 1)
+    return sorted(endings) if len(endings) > 1 and 2 * shared >= len(names) else []
+
+
+def _beginning(stem: str) -> str:
+    """A tile's name up to its place or number."""
+    for pattern in (_LETTERED, _BRACKETED, _ROW_AND_COLUMN, _BARE, _NUMBER):
+        if found := pattern.search(stem):
+            return stem[: found.start()].rstrip("-_ [")
+    return stem

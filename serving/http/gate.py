@@ -1,4 +1,7 @@
-"""What every request passes: the token, the limit on its size, and the count in the metrics."""
+"""What every request passes: the token, the limit on its size, and the count in the metrics.
+
+An error that no route handles gets its status here.
+"""
 
 import ipaddress
 import json
@@ -24,10 +27,10 @@ from eigenslide.serving.jobs.records import OutsideRootsError
 
 _RETRY_SOON = {"Retry-After": "10"}
 
-TOKEN_VARIABLE, SHORTEST_TOKEN = "EIGENSLIDE_TOKEN", 16
+TOKEN_VARIABLE, MIN_TOKEN_LENGTH = "EIGENSLIDE_TOKEN", 16
 OPEN_PATHS = ("/healthz", "/readyz")
-MOST_BODY_BYTES = 10**6
-BODY_PATIENCE_S = 60
+MAX_BODY_BYTES = 10**6
+BODY_TIMEOUT_S = 60
 
 
 class TooLargeError(InputError):
@@ -37,35 +40,12 @@ class TooLargeError(InputError):
 _STATUSES = ((OutsideRootsError, 403), (NotFoundError, 404), (TooLargeError, 413))
 
 
-def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(json.dumps({"detail": detail}), status, headers, "application/json")
-
-
-def refusal(error: Exception) -> Response:
-    match error:
-        case HTTPException():
-            return problem(error.status_code, error.detail, error.headers)
-        case RequestValidationError() | ValidationError():
-            return problem(422, problems_in(error.errors()))
-        case ClientDisconnect():
-            return problem(400, "the client left before its request was whole")
-        case QueueFullError():
-            return problem(429, str(error), _RETRY_SOON)
-        case EigenslideError() if not isinstance(error, JobError):
-            status = next((s for kind, s in _STATUSES if isinstance(error, kind)), 422)
-            return problem(status, str(error))
-    log_error("a request", error)
-    if isinstance(error, JobError | OSError):
-        return problem(503, "the server's storage failed; try again later", _RETRY_SOON)
-    return problem(500, f"the server met a {type(error).__name__}; its log says where")
-
-
 def configured_token(*, required_because: str | None = None) -> str | None:
     token = os.environ.get(TOKEN_VARIABLE, "").strip()
-    if (token or required_because) and len(token) < SHORTEST_TOKEN:
+    if (token or required_because) and len(token) < MIN_TOKEN_LENGTH:
         raise InputError(
             f"{required_because or 'a short token can be guessed'}, so {TOKEN_VARIABLE} must hold "
-            f"a token of {SHORTEST_TOKEN} characters or more; `openssl rand -hex 32` makes one"
+            f"a token of {MIN_TOKEN_LENGTH} characters or more; `openssl rand -hex 32` makes one"
         )
     return token or None
 
@@ -99,7 +79,7 @@ class Gate:
         try:
             if path not in OPEN_PATHS:
                 self._admit(request)
-            limited = _limited(request, receive, self._limits.get(path, MOST_BODY_BYTES))
+            limited = _limited(request, receive, self._limits.get(path, MAX_BODY_BYTES))
             await self._app(scope, limited, noting_status)
         except Exception as error:
             response = refusal(error)
@@ -127,20 +107,43 @@ class Gate:
             )
 
 
-def _limited(request: Request, receive: Receive, most_bytes: int) -> Receive:
-    too_large = HTTPException(413, f"the body is over this path's limit of {most_bytes:,} bytes")
+def _limited(request: Request, receive: Receive, max_bytes: int) -> Receive:
+    too_large = HTTPException(413, f"the body is over this path's limit of {max_bytes:,} bytes")
     stated = request.headers.get("content-length", "")
-    if stated.isdecimal() and float(stated) > most_bytes:
+    if stated.isdecimal() and float(stated) > max_bytes:
         raise too_large
     received = 0
 
     async def limited() -> Message:
         nonlocal received
-        with anyio.move_on_after(BODY_PATIENCE_S):
+        with anyio.move_on_after(BODY_TIMEOUT_S):
             message = await receive()
-            if (received := received + len(message.get("body", b""))) > most_bytes:
+            if (received := received + len(message.get("body", b""))) > max_bytes:
                 raise too_large
             return message
-        raise HTTPException(408, f"no more of the body came for {BODY_PATIENCE_S} s")
+        raise HTTPException(408, f"no more of the body came for {BODY_TIMEOUT_S} s")
 
     return limited
+
+
+def refusal(error: Exception) -> Response:
+    match error:
+        case HTTPException():
+            return _problem(error.status_code, error.detail, error.headers)
+        case RequestValidationError() | ValidationError():
+            return _problem(422, problems_in(error.errors()))
+        case ClientDisconnect():
+            return _problem(400, "the client left before its request was whole")
+        case QueueFullError():
+            return _problem(429, str(error), _RETRY_SOON)
+        case EigenslideError() if not isinstance(error, JobError):
+            status = next((s for kind, s in _STATUSES if isinstance(error, kind)), 422)
+            return _problem(status, str(error))
+    log_error("a request", error)
+    if isinstance(error, JobError | OSError):
+        return _problem(503, "the server's storage failed; try again later", _RETRY_SOON)
+    return _problem(500, f"the server met a {type(error).__name__}; its log says where")
+
+
+def _problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(json.dumps({"detail": detail}), status, headers, "application/json")

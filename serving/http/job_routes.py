@@ -1,4 +1,4 @@
-"""The routes of slide jobs."""
+"""The routes of slide jobs, and putting uploaded files where a job finds them."""
 
 import re
 import shutil
@@ -25,17 +25,17 @@ from eigenslide.serving.http.messages import (
 )
 from eigenslide.serving.http.scoring_routes import PICTURES
 from eigenslide.serving.http.service import Service
-from eigenslide.serving.jobs.records import Job, Order
-from eigenslide.serving.jobs.runner import MOST_SLIDES, UPLOADED_REGIONS, UPLOADED_SLIDES
+from eigenslide.serving.jobs.records import Job, JobSpec
+from eigenslide.serving.jobs.runner import MAX_SLIDES, UPLOADED_REGIONS, UPLOADED_SLIDES
 from eigenslide.training.model.predictor import slide_recipe
 
-MOST_FILES = 1000
+MAX_FILES = 1000
 
 # These are text that names other files, which could lie anywhere on the server.
 _INDEX_SUFFIXES = {".mrxs", ".vms", ".vmu"}
 _SUFFIXES = sorted({*SLIDE_SUFFIXES, *IMAGE_SUFFIXES} - _INDEX_SUFFIXES)
 _REGIONS_SUFFIX = ".geojson"
-_LONGEST_NAME_BYTES, _HEAD_BYTES = 200, 4096
+_MAX_NAME_BYTES, _HEAD_BYTES = 200, 4096
 
 UPLOAD_PATH = "/v1/uploads"
 
@@ -45,50 +45,10 @@ _FORM = "multipart/form-data"
 _UPLOAD_BODY = {"required": True, "content": {_FORM: {"schema": UploadRequest.model_json_schema()}}}
 
 
-def names_for(files: Sequence[UploadFile]) -> list[str]:
-    """Each file's place under the job's folder."""
-    places = []
-    for file in files:
-        given = PurePosixPath((file.filename or "").replace("\\", "/")).name
-        name = re.sub(r"[^\w.()+, -]", "_", given).lstrip(". ")
-        suffix = PurePosixPath(name).suffix.lower()
-        if len(name.encode()) > _LONGEST_NAME_BYTES:
-            raise InputError(f"a file's name is over {_LONGEST_NAME_BYTES} bytes long")
-        if suffix != _REGIONS_SUFFIX and (suffix not in _SUFFIXES or _is_text(file)):
-            raise HTTPException(
-                415,
-                f"{name!r} is not a slide that can be uploaded; send {', '.join(_SUFFIXES)}, and "
-                "name slides of other formats by URI",
-            )
-        places.append(
-            f"{UPLOADED_REGIONS if suffix == _REGIONS_SUFFIX else UPLOADED_SLIDES}/{name}"
-        )
-    if not any(place.startswith(UPLOADED_SLIDES) for place in places):
-        raise InputError("send one or more slides as files in the field 'slides'")
-    if len({place.casefold() for place in places}) < len(places):
-        raise InputError("two of the files have one name; rename one")
-    return places
-
-
-def keep(files: Sequence[UploadFile], places: Sequence[str], folder: str) -> None:
-    for file, place in zip(files, places, strict=True):
-        system, path = filesystem(f"{folder}/{place}")
-        if not is_remote(folder):
-            system.create_dir(path.rpartition("/")[0])
-        with system.open_output_stream(path, compression=None) as copy:
-            shutil.copyfileobj(file.file, copy, 16 << 20)
-
-
-def _is_text(file: UploadFile) -> bool:
-    head = file.file.read(_HEAD_BYTES)
-    file.file.seek(0)
-    return b"\0" not in head
-
-
 def job_routes(service: Service) -> APIRouter:
     routes, jobs = APIRouter(), service.jobs
 
-    def order_of(asked: SlideOptions, slides: Sequence[str], regions: str | None) -> Order:
+    def spec_of(asked: SlideOptions, slides: Sequence[str], regions: str | None) -> JobSpec:
         """Whatever can be refused now is, rather than after a wait in the queue."""
         model = service.live.predictor.model
         if slide_recipe(model)[0].annotated_regions != bool(regions):
@@ -99,7 +59,7 @@ def job_routes(service: Service) -> APIRouter:
             )
         model.prior_value(asked.clinical_value)
         options = {name: getattr(asked, name) for name in SlideOptions.model_fields}
-        return Order(slides=tuple(slides), regions=regions, **options)
+        return JobSpec(slides=tuple(slides), regions=regions, **options)
 
     def existing(named: str) -> str:
         uri = service.roots.admit(named)
@@ -117,9 +77,9 @@ def job_routes(service: Service) -> APIRouter:
     def name_slides(asked: SlidesRequest, request: Request, response: Response) -> Job:
         """Queue one patient's slides, which lie under the server's roots."""
         slides = [existing(named) for named in asked.slides]
-        order = order_of(asked, slides, asked.regions and existing(asked.regions))
+        spec = spec_of(asked, slides, asked.regions and existing(asked.regions))
         with jobs.place() as job_id:
-            return accepted(jobs.submit(job_id, order), request, response)
+            return accepted(jobs.submit(job_id, spec), request, response)
 
     @routes.post(UPLOAD_PATH, status_code=202, openapi_extra={"requestBody": _UPLOAD_BODY})
     async def upload_slides(request: Request, response: Response) -> Job:
@@ -129,18 +89,18 @@ def job_routes(service: Service) -> APIRouter:
         slide_recipe(service.live.predictor.model)
 
         def submit(job_id: str, files: list[UploadFile], asked: SlideOptions) -> Job:
-            folder, places = jobs.files.uploads(job_id), names_for(files)
+            folder, places = jobs.files.uploads(job_id), _upload_places(files)
             has_regions = any(place.startswith(UPLOADED_REGIONS) for place in places)
-            order = order_of(asked, (), f"{folder}/{UPLOADED_REGIONS}" if has_regions else None)
+            spec = spec_of(asked, (), f"{folder}/{UPLOADED_REGIONS}" if has_regions else None)
             try:
-                keep(files, places, folder)
-                return jobs.submit(job_id, order)
+                _save_uploads(files, places, folder)
+                return jobs.submit(job_id, spec)
             except OSError:
                 jobs.delete(job_id)
                 raise
 
         with jobs.place() as job_id:
-            async with request.form(max_files=MOST_FILES, max_fields=10) as form:
+            async with request.form(max_files=MAX_FILES, max_fields=10) as form:
                 parts = form.multi_items()
                 files = [part for _, part in parts if isinstance(part, UploadFile)]
                 fields = given_once((name, part) for name, part in parts if isinstance(part, str))
@@ -166,7 +126,7 @@ def job_routes(service: Service) -> APIRouter:
         responses={200: PICTURES},
     )
     def read_heatmap(
-        job_id: JobId, number: Annotated[int, Path(ge=0, lt=MOST_SLIDES)], suffix: HeatmapFormat
+        job_id: JobId, number: Annotated[int, Path(ge=0, lt=MAX_SLIDES)], suffix: HeatmapFormat
     ) -> Response:
         """The heatmap of one of a finished job's slides."""
         if content := read_file(jobs.files.heatmap(job_id, number, suffix)):
@@ -174,3 +134,43 @@ def job_routes(service: Service) -> APIRouter:
         raise NotFoundError(f"job {job_id} has no heatmap {number}")
 
     return routes
+
+
+def _upload_places(files: Sequence[UploadFile]) -> list[str]:
+    """Each file's place under the job's folder."""
+    places = []
+    for file in files:
+        given = PurePosixPath((file.filename or "").replace("\\", "/")).name
+        name = re.sub(r"[^\w.()+, -]", "_", given).lstrip(". ")
+        suffix = PurePosixPath(name).suffix.lower()
+        if len(name.encode()) > _MAX_NAME_BYTES:
+            raise InputError(f"a file's name is over {_MAX_NAME_BYTES} bytes long")
+        if suffix != _REGIONS_SUFFIX and (suffix not in _SUFFIXES or _is_text(file)):
+            raise HTTPException(
+                415,
+                f"{name!r} is not a slide that can be uploaded; send {', '.join(_SUFFIXES)}, and "
+                "name slides of other formats by URI",
+            )
+        places.append(
+            f"{UPLOADED_REGIONS if suffix == _REGIONS_SUFFIX else UPLOADED_SLIDES}/{name}"
+        )
+    if not any(place.startswith(UPLOADED_SLIDES) for place in places):
+        raise InputError("send one or more slides as files in the field 'slides'")
+    if len({place.casefold() for place in places}) < len(places):
+        raise InputError("two of the files have one name; rename one")
+    return places
+
+
+def _save_uploads(files: Sequence[UploadFile], places: Sequence[str], folder: str) -> None:
+    for file, place in zip(files, places, strict=True):
+        system, path = filesystem(f"{folder}/{place}")
+        if not is_remote(folder):
+            system.create_dir(path.rpartition("/")[0])
+        with system.open_output_stream(path, compression=None) as copy:
+            shutil.copyfileobj(file.file, copy, 16 << 20)
+
+
+def _is_text(file: UploadFile) -> bool:
+    head = file.file.read(_HEAD_BYTES)
+    file.file.seek(0)
+    return b"\0" not in head

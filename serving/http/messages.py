@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from eigenslide.core.settings import Frozen, Mpp
-from eigenslide.serving.jobs.runner import MOST_SLIDES
+from eigenslide.serving.jobs.runner import MAX_SLIDES
 from eigenslide.serving.settings import TileCount
 from eigenslide.store.recipe import Recipe
 
@@ -54,7 +54,7 @@ class SlideOptions(ScoreOptions):
 
 
 class SlidesRequest(SlideOptions):
-    slides: Annotated[list[Text], Field(min_length=1, max_length=MOST_SLIDES)]
+    slides: Annotated[list[Text], Field(min_length=1, max_length=MAX_SLIDES)]
     """One patient's slides or folders of tiles, under the server's roots."""
     regions: Text | None = None
     """A folder of GeoJSON files under the roots, for a model that learned from regions."""

@@ -40,12 +40,14 @@ CORES_PER_ANSWER = 4
 
 R = TypeVar("R")
 
-_MOST_OPEN_SETS = 16
-_MOST_BODIES_IN_MEMORY = 8
-_DRAWING_PATIENCE_S = 300
+_MAX_OPEN_SETS = 16
+_MAX_BODIES_IN_MEMORY = 8
+_DRAWING_TIMEOUT_S = 300
 
 
 class Metrics:
+    """For Prometheus. No label holds anything that a request said."""
+
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -144,21 +146,21 @@ class Service:
         self.roots = Roots(settings.slide_root)
         self._store = store = FeatureStore.of(settings)
         self._table = SlideTable(settings.slide_table)
-        self._open = lru_cache(_MOST_OPEN_SETS)(
+        self._open = lru_cache(_MAX_OPEN_SETS)(
             lambda name, _, rule: StoredPatients(store.open(name), rule)
         )
         self.live = LiveModel(settings, self.metrics, check=self._check)
-        self.drawing = IsolatedProcess(patience_s=_DRAWING_PATIENCE_S)
+        self.drawing = IsolatedProcess(timeout_s=_DRAWING_TIMEOUT_S)
 
         # Servers of other models may share the folder, and must not take over these jobs.
         folder = settings.jobs or str(Workspace.of(settings).root / "jobs")
         files = JobFiles(f"{folder.rstrip('/')}/{short_hash(settings.model)[:12]}")
         runner = SlideRunner(settings, lambda: self.live.predictor, files, self.roots, self._table)
         self.jobs = JobQueue(
-            files, runner, most=settings.most_jobs, on_finish=self.metrics.count_job
+            files, runner, capacity=settings.most_jobs, on_finish=self.metrics.count_job
         )
         self.metrics.jobs_held.set_function(lambda: len(self.jobs))
-        self.bodies = anyio.Semaphore(_MOST_BODIES_IN_MEMORY)
+        self.bodies = anyio.Semaphore(_MAX_BODIES_IN_MEMORY)
         self._cores = anyio.CapacityLimiter(cpu_count())
 
     @asynccontextmanager

@@ -1,8 +1,4 @@
-"""Posted vectors, as JSON or as an Arrow stream.
-
-A parser that is given the whole body builds an object for every element, whatever it is, and no
-other thread runs until it is done. So it is given the rows one at a time, and the rest alone.
-"""
+"""Posted vectors, as JSON or as an Arrow stream."""
 
 import re
 import struct
@@ -25,7 +21,7 @@ from eigenslide.store.layout import Bag, recipe_of, states_recipe, storable, vec
 from eigenslide.store.recipe import Recipe
 from eigenslide.training.model.predictor import loose_bag
 
-MAX_BYTES_BESIDE_ROWS, MAX_BYTES_PER_COORDINATE_PAIR = 10**6, 100
+_MAX_BYTES_BESIDE_ROWS, _MAX_BYTES_PER_COORDINATE_PAIR = 10**6, 100
 _MAX_OTHER_BRACKETS = 4096
 
 _SPACE = rb"[ \t\r\n]{0,1000}+"
@@ -39,35 +35,6 @@ JSON, ARROW = "application/json", "application/vnd.apache.arrow.stream"
 _BLOCK_VALUES = _LONG_ROW_BYTES = 2**20
 
 _Coordinate = Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)]
-
-
-class Split(NamedTuple):
-    rows: list[slice]
-    """Where each row of `vectors` lies in the body."""
-    rest: bytearray
-    """The body, with an empty list as its `vectors`."""
-
-
-def split_rows(body: bytearray, *, max_rows: int) -> Split:
-    room = MAX_BYTES_BESIDE_ROWS + MAX_BYTES_PER_COORDINATE_PAIR * max_rows
-    rows: list[slice] = []
-    start = end = 0
-    if opening := _OPENING.search(body, 0, room):
-        start = end = opening.end()
-        while (found := (_NEXT_ROW if rows else _FIRST_ROW).match(body, end)) and found["row"]:
-            if len(rows) == max_rows:
-                raise TooLargeError(f"there are too many tiles; the limit is {max_rows:,}")
-            if not (end := body.find(b"]", found.end()) + 1):
-                raise ValueError("it ends within a vector")
-            rows.append(slice(found.start("row"), end))
-        if not found:
-            raise ValueError(f"'vectors' must be a list of lists of numbers (byte {end})")
-    if start + len(body) - end > room:
-        raise TooLargeError(f"the body holds over {room:,} bytes beside the rows of 'vectors'")
-    rest = body[:start] + body[end:]
-    if rest.count(b"[") > max_rows + _MAX_OTHER_BRACKETS:
-        raise TooLargeError(f"there are too many coordinates; the limit is {max_rows:,}")
-    return Split(rows, rest)
 
 
 class _JsonBody(msgspec.Struct, forbid_unknown_fields=True):
@@ -131,7 +98,7 @@ def _readable_as(media_type: str) -> Iterator[None]:
 
 
 def _from_json(body: bytearray, max_tiles: int) -> _Posted:
-    rows, rest = split_rows(body, max_rows=max_tiles)
+    rows, rest = _split_rows(body, max_rows=max_tiles)
     fields = msgspec.structs.asdict(msgspec.json.decode(rest, type=_JsonBody))
     del fields["vectors"]
     coords = fields.pop("coords")
@@ -159,6 +126,40 @@ def _from_json(body: bytearray, max_tiles: int) -> _Posted:
 
     places = None if coords is None else np.array(coords, np.int32)
     return _Posted(len(rows), vectors, places, {k: v for k, v in fields.items() if v is not None})
+
+
+class _SplitBody(NamedTuple):
+    rows: list[slice]
+    """Where each row of `vectors` lies in the body."""
+    rest: bytearray
+    """The body, with an empty list as its `vectors`."""
+
+
+def _split_rows(body: bytearray, *, max_rows: int) -> _SplitBody:
+    """Find the rows of `vectors` without parsing them.
+
+    A parser that is given the whole body builds an object for every element, whatever it is, and no
+    other thread runs until it is done. So it is given the rows one at a time, and the rest alone.
+    """
+    room = _MAX_BYTES_BESIDE_ROWS + _MAX_BYTES_PER_COORDINATE_PAIR * max_rows
+    rows: list[slice] = []
+    start = end = 0
+    if opening := _OPENING.search(body, 0, room):
+        start = end = opening.end()
+        while (found := (_NEXT_ROW if rows else _FIRST_ROW).match(body, end)) and found["row"]:
+            if len(rows) == max_rows:
+                raise TooLargeError(f"there are too many tiles; the limit is {max_rows:,}")
+            if not (end := body.find(b"]", found.end()) + 1):
+                raise ValueError("it ends within a vector")
+            rows.append(slice(found.start("row"), end))
+        if not found:
+            raise ValueError(f"'vectors' must be a list of lists of numbers (byte {end})")
+    if start + len(body) - end > room:
+        raise TooLargeError(f"the body holds over {room:,} bytes beside the rows of 'vectors'")
+    rest = body[:start] + body[end:]
+    if rest.count(b"[") > max_rows + _MAX_OTHER_BRACKETS:
+        raise TooLargeError(f"there are too many coordinates; the limit is {max_rows:,}")
+    return _SplitBody(rows, rest)
 
 
 def _from_arrow(content: bytearray, max_tiles: int) -> _Posted:

@@ -14,25 +14,19 @@ from typing import Any, Protocol
 from uuid import uuid4
 
 from eigenslide.core.errors import EigenslideError, JobError
-from eigenslide.serving.jobs.records import Job, JobFiles, Order, Pending
+from eigenslide.serving.jobs.records import Job, JobFiles, JobSpec, Pending
 
 log = logging.getLogger(__name__)
 
 BEAT_S, SILENCE_S, AFTER_OUTAGE_S = 2, 20, 15
-MOST_ATTEMPTS = 3
+MAX_ATTEMPTS = 3
 
 Progress = Callable[[int, int], None]
 """Takes the tiles done and their total. It raises if the job is no longer wanted."""
 
 
-def log_error(doing: str, error: BaseException) -> None:
-    frames = traceback.extract_tb(error.__traceback__)
-    where = " < ".join(f"{frame.filename}:{frame.lineno}" for frame in frames[:-4:-1])
-    log.error("%s failed with %s at %s", doing, type(error).__name__, where)
-
-
 class Runner(Protocol):
-    def run(self, job_id: str, order: Order, progress: Progress) -> dict[str, Any]:
+    def run(self, job_id: str, spec: JobSpec, progress: Progress) -> dict[str, Any]:
         """The fields of the finished job."""
 
     def close(self) -> None:
@@ -49,9 +43,14 @@ class _UnwantedError(Exception):
 
 class JobQueue:
     def __init__(
-        self, files: JobFiles, runner: Runner, *, most: int, on_finish: Callable[[Job], None]
+        self, files: JobFiles, runner: Runner, *, capacity: int, on_finish: Callable[[Job], None]
     ) -> None:
-        self.files, self._runner, self._most, self._on_finish = files, runner, most, on_finish
+        self.files, self._runner, self._capacity, self._on_finish = (
+            files,
+            runner,
+            capacity,
+            on_finish,
+        )
         self._name = uuid4().hex
         self._held: dict[str, None] = {}
         self._arriving = 0
@@ -84,8 +83,8 @@ class JobQueue:
     def place(self) -> Iterator[str]:
         """Hold a place, and give the id of the job to submit in it."""
         with self._places:
-            if len(self) >= self._most:
-                raise QueueFullError(f"the queue holds its {self._most} jobs; try again later")
+            if len(self) >= self._capacity:
+                raise QueueFullError(f"the queue holds its {self._capacity} jobs; try again later")
             self._arriving += 1
         job_id = uuid4().hex
         try:
@@ -94,9 +93,9 @@ class JobQueue:
             with self._places:
                 self._arriving -= 1
 
-    def submit(self, job_id: str, order: Order) -> Job:
+    def submit(self, job_id: str, spec: JobSpec) -> Job:
         job = Job(id=job_id, created=datetime.now(UTC))
-        self._hold(Pending(job=job, order=order, server=self._name))
+        self._hold(Pending(job=job, order=spec, server=self._name))
         return job
 
     def delete(self, job_id: str) -> None:
@@ -130,7 +129,7 @@ class JobQueue:
         for pending in sorted(others, key=lambda pending: pending.job.created):
             # One of our own is here if the storage failed while it ran.
             ours = pending.server == self._name and not self._arriving
-            if len(self) < self._most and (
+            if len(self) < self._capacity and (
                 ours or self.files.silent_for_s(pending.server) > SILENCE_S
             ):
                 job = Job(id=pending.job.id, created=pending.job.created)
@@ -169,14 +168,14 @@ class JobQueue:
                 self._update(job_id, attempts=-1, state="queued", tiles_done=0)
 
     def _result(self, pending: Pending, progress: Progress) -> dict[str, Any]:
-        if pending.attempts > MOST_ATTEMPTS:
-            return {"state": "failed", "error": f"it was interrupted {MOST_ATTEMPTS} times"}
+        if pending.attempts > MAX_ATTEMPTS:
+            return {"state": "failed", "error": f"it was interrupted {MAX_ATTEMPTS} times"}
         try:
             return {"state": "done", **self._runner.run(pending.job.id, pending.order, progress)}
         except Exception as error:
             if self._stopping.is_set() or isinstance(error, _UnwantedError):
                 raise _UnwantedError from None
-            if isinstance(error, JobError) and pending.attempts < MOST_ATTEMPTS:
+            if isinstance(error, JobError) and pending.attempts < MAX_ATTEMPTS:
                 self._stopping.wait(AFTER_OUTAGE_S)
                 raise
             if isinstance(error, EigenslideError):
@@ -197,6 +196,13 @@ class JobQueue:
         if pending is None or pending.server != self._name:
             raise _UnwantedError
         return pending
+
+
+def log_error(doing: str, error: BaseException) -> None:
+    """Without its message, which may hold a patient's id or a slide's name."""
+    frames = traceback.extract_tb(error.__traceback__)
+    where = " < ".join(f"{frame.filename}:{frame.lineno}" for frame in frames[:-4:-1])
+    log.error("%s failed with %s at %s", doing, type(error).__name__, where)
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """What a slide job is, the files that keep it, and where it may name slides.
 
-pending/ID.json     an unfinished job, with its order and the server that holds it
+pending/ID.json     an unfinished job, with what was asked and the server that holds it
 finished/ID.json    its result
 uploads/ID/         its slides, until it finishes
 heatmaps/ID/        its pictures
@@ -33,10 +33,10 @@ _READS = 6
 
 T = TypeVar("T", bound=Frozen)
 
-_LONGEST_NAME_BYTES = 255
+_MAX_NAME_BYTES = 255
 
 
-class Order(Frozen):
+class JobSpec(Frozen):
     slides: tuple[str, ...]
     """URIs under the roots. Empty if the slides were uploaded."""
     regions: str | None
@@ -62,20 +62,9 @@ class Job(Frozen):
 
 class Pending(Frozen):
     job: Job
-    order: Order
+    order: JobSpec
     server: str
     attempts: int = 0
-
-
-def _read(uri: str, kind: type[T]) -> T | None:
-    """On S3 a read is two requests, between which the file may be replaced or removed."""
-    for _ in range(_READS):
-        try:
-            content = read_file(uri)
-            return None if content is None else kind.model_validate_json(content)
-        except (OSError, ValidationError) as error:
-            failure = error
-    raise outage("a job's file can't be read", failure)
 
 
 class JobFiles:
@@ -134,11 +123,24 @@ class JobFiles:
         remove_file(f"{self._uri}/servers/{server}")
 
 
+def _read(uri: str, kind: type[T]) -> T | None:
+    """On S3 a read is two requests, between which the file may be replaced or removed."""
+    for _ in range(_READS):
+        try:
+            content = read_file(uri)
+            return None if content is None else kind.model_validate_json(content)
+        except (OSError, ValidationError) as error:
+            failure = error
+    raise outage("a job's file can't be read", failure)
+
+
 class OutsideRootsError(InputError):
     pass
 
 
 class Roots:
+    """The folders and prefixes under which a request may name slides."""
+
     def __init__(self, roots: Iterable[str]) -> None:
         given = [absolute(root) for root in roots]
         if absent := [root for root in given if not is_remote(root) and not Path(root).is_dir()]:
@@ -161,7 +163,7 @@ class Roots:
 
 def _real(uri: str) -> str | None:
     parts = uri.removeprefix("s3://").removeprefix("/").split("/")
-    if "\0" in uri or any(p in ("", "..") or len(p.encode()) > _LONGEST_NAME_BYTES for p in parts):
+    if "\0" in uri or any(p in ("", "..") or len(p.encode()) > _MAX_NAME_BYTES for p in parts):
         return None
     if is_remote(uri):
         return None if "." in parts else uri

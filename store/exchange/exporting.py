@@ -9,22 +9,20 @@ from collections.abc import Iterator, Sequence
 import h5py
 import numpy as np
 from numpy.typing import NDArray
-from pyarrow import fs
 
 from eigenslide.core.errors import InputError, some_of
 from eigenslide.core.identifiers import short_hash
-from eigenslide.core.locations import absolute, filesystem, read_file, write_file
+from eigenslide.core.locations import absolute, filesystem, list_files, read_file, write_file
 from eigenslide.core.progress import track
-from eigenslide.core.settings import Frozen, Workspace, verb
+from eigenslide.core.settings import Frozen, verb
 from eigenslide.core.tables import csv_bytes
-from eigenslide.store import layout as store_layout
 from eigenslide.store.exchange.layouts import (
+    COORDS_UNIT_KEY,
     LAYOUTS,
-    NOTE,
-    UNIT,
+    METADATA_ATTRIBUTE,
+    ExportMetadata,
     Layout,
-    Note,
-    encoder_of,
+    encoder_name,
     in_pixels,
     lacks_mpp,
     tile_um_of,
@@ -33,47 +31,15 @@ from eigenslide.store.exchange.layouts import (
 from eigenslide.store.exchange.listing import FEATURE_SUFFIXES
 from eigenslide.store.exchange.settings import ExportSettings
 from eigenslide.store.feature_store import FeatureStore
-from eigenslide.store.ingest import Slide, threads
-from eigenslide.store.layout import SlideRecord
+from eigenslide.store.ingest import SlideFeatures, thread_pool
+from eigenslide.store.layout import BAG_COLUMNS, SlideRecord, bag_of, one_of
 from eigenslide.store.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
-TABLE = "slides.csv"
+_TABLE_FILE = "slides.csv"
 _UNSAFE = re.compile(r"^\W|[^\w .,()+=@'%#-]|[. ]$")
-_LONGEST_STEM_BYTES = 200
-
-
-def hdf5_bytes(slide: Slide, stem: str, recipe: Recipe, layout: Layout) -> bytes:
-    record, scale = slide.record, 1.0
-    coords: NDArray[np.number] = slide.coords.astype(np.int64)
-    if layout.name == "stamp":
-        scale = record.quality.get(UNIT) or record.mpp or 1.0
-        single = (coords * scale).astype(np.float32)
-        is_exact = np.array_equal(np.rint(single.astype(np.float64) / scale), coords)
-        coords = single if is_exact or UNIT in record.quality else coords * scale
-    note = Note(
-        stem=stem,
-        recipe=recipe,
-        slide=record.model_copy(update={"source": "", "stamp": "", "patient_corrected": False}),
-        vectors_sha256=vectors_sha256(slide.vectors),
-        coords_scale=scale,
-    )
-    vectors = slide.vectors.astype(np.promote_types(slide.vectors.dtype, layout.dtype), copy=False)
-    buffer = io.BytesIO()
-    with h5py.File(buffer, "w") as file:
-        file[layout.array], file["coords"] = vectors, coords
-        layout.annotate(file, record, recipe)
-        file.attrs[NOTE] = note.model_dump_json()
-    return buffer.getvalue()
-
-
-def tensor_bytes(slide: Slide) -> bytes:
-    import torch
-
-    buffer = io.BytesIO()
-    torch.save(torch.from_numpy(slide.vectors.astype(np.float32)), buffer)
-    return buffer.getvalue()
+_MAX_STEM_BYTES = 200
 
 
 class ExportReport(Frozen):
@@ -93,12 +59,12 @@ class ExportReport(Frozen):
 @verb(ExportSettings)
 def export_features(settings: ExportSettings) -> ExportReport:
     """Write a feature set as another tool's files, with that tool's table of patients."""
-    features = FeatureStore(Workspace.of(settings).store_uri).open(settings.features, settings.tag)
+    features = FeatureStore.of(settings).open(settings.features, settings.tag)
     rows, recipe, layout = features.table(), features.recipe, LAYOUTS[settings.layout]
     records = _exportable(features.slides(), settings)
     stems = _stems([record.slide_id for record in records])
     out = absolute(settings.out)
-    folder = layout.folder.format(encoder=_safe(encoder_of(recipe).rpartition("/")[2]))
+    folder = layout.folder.format(encoder=_safe(encoder_name(recipe).rpartition("/")[2]))
 
     def names(record: SlideRecord) -> list[str]:
         stem = stems[record.slide_id]
@@ -108,12 +74,12 @@ def export_features(settings: ExportSettings) -> ExportReport:
         return [f"{folder}/{stem}.h5", *tensor]
 
     def contents(record: SlideRecord) -> Iterator[tuple[str, bytes]]:
-        where = store_layout.one_of("slide_id", [record.slide_id])
-        bag = store_layout.bag_of(rows.to_table(columns=store_layout.BAG_COLUMNS, filter=where))
-        slide = in_pixels(Slide(record, bag.features, bag.coords), tile_um_of(recipe))
+        where = one_of("slide_id", [record.slide_id])
+        bag = bag_of(rows.to_table(columns=BAG_COLUMNS, filter=where))
+        slide = in_pixels(SlideFeatures(record, bag.features, bag.coords), tile_um_of(recipe))
         name, *tensor = names(record)
-        yield name, hdf5_bytes(slide, stems[record.slide_id], recipe, layout)
-        yield from ((name, tensor_bytes(slide)) for name in tensor)
+        yield name, _hdf5_bytes(slide, stems[record.slide_id], recipe, layout)
+        yield from ((name, _tensor_bytes(slide)) for name in tensor)
 
     def differing(record: SlideRecord) -> list[str]:
         pairs = contents(record) if existing.intersection(names(record)) else ()
@@ -127,10 +93,14 @@ def export_features(settings: ExportSettings) -> ExportReport:
     table = csv_bytes(layout.table_columns, listed)
     existing = _files_under(out)
     todo = [r for r in records if settings.overwrite or not existing.issuperset(names(r))]
-    with threads() as pool:
+    with thread_pool() as pool:
         if not settings.overwrite:
-            other_table = TABLE in existing and read_file(f"{out}/{TABLE}") != table
-            clash = [TABLE] if other_table else next(filter(None, pool.map(differing, records)), [])
+            other_table = _TABLE_FILE in existing and read_file(f"{out}/{_TABLE_FILE}") != table
+            clash = (
+                [_TABLE_FILE]
+                if other_table
+                else next(filter(None, pool.map(differing, records)), [])
+            )
             if clash:
                 raise InputError(
                     f"{out!r} already holds a different {clash[0]!r}; "
@@ -139,7 +109,7 @@ def export_features(settings: ExportSettings) -> ExportReport:
         with track("Exporting", total=len(todo), unit="slides") as meter:
             for _ in pool.map(write, todo):
                 meter.advance()
-    write_file(f"{out}/{TABLE}", table)
+    write_file(f"{out}/{_TABLE_FILE}", table)
     ours = {name for record in records for name in names(record)}
     if others := sorted(name for name in existing - ours if name.endswith(FEATURE_SUFFIXES)):
         log.warning("%s also holds files that are not of this export: %s", out, some_of(others))
@@ -147,7 +117,7 @@ def export_features(settings: ExportSettings) -> ExportReport:
         features=[features.name],
         layout=layout.name,
         folder=f"{out}/{folder}",
-        table=f"{out}/{TABLE}",
+        table=f"{out}/{_TABLE_FILE}",
         slides_done=sum(bool(record.tiles) for record in todo),
         slides_skipped=len(records) - len(todo),
         tiles=sum(record.tiles for record in todo),
@@ -174,7 +144,7 @@ def _exportable(slides: Sequence[SlideRecord], settings: ExportSettings) -> list
 
 
 def _safe(name: str) -> str:
-    return _UNSAFE.sub("_", name.encode()[:_LONGEST_STEM_BYTES].decode(errors="ignore")) or "_"
+    return _UNSAFE.sub("_", name.encode()[:_MAX_STEM_BYTES].decode(errors="ignore")) or "_"
 
 
 def _stems(slide_ids: Sequence[str]) -> dict[str, str]:
@@ -192,5 +162,36 @@ def _files_under(uri: str) -> set[str]:
     files, path = filesystem(uri)
     if files.get_file_info(path).is_file:
         raise InputError(f"{uri!r} is a file; give a folder to export to")
-    found = files.get_file_info(fs.FileSelector(path, allow_not_found=True, recursive=True))
-    return {info.path[len(path) :].lstrip("/") for info in found if info.is_file}
+    return {info.path[len(path) :].lstrip("/") for info in list_files(uri)}
+
+
+def _hdf5_bytes(slide: SlideFeatures, stem: str, recipe: Recipe, layout: Layout) -> bytes:
+    record, scale = slide.record, 1.0
+    coords: NDArray[np.number] = slide.coords.astype(np.int64)
+    if layout.name == "stamp":
+        scale = record.quality.get(COORDS_UNIT_KEY) or record.mpp or 1.0
+        single = (coords * scale).astype(np.float32)
+        is_exact = np.array_equal(np.rint(single.astype(np.float64) / scale), coords)
+        coords = single if is_exact or COORDS_UNIT_KEY in record.quality else coords * scale
+    metadata = ExportMetadata(
+        stem=stem,
+        recipe=recipe,
+        slide=record.model_copy(update={"source": "", "stamp": "", "patient_corrected": False}),
+        vectors_sha256=vectors_sha256(slide.vectors),
+        coords_scale=scale,
+    )
+    vectors = slide.vectors.astype(np.promote_types(slide.vectors.dtype, layout.dtype), copy=False)
+    buffer = io.BytesIO()
+    with h5py.File(buffer, "w") as file:
+        file[layout.array], file["coords"] = vectors, coords
+        layout.annotate(file, record, recipe)
+        file.attrs[METADATA_ATTRIBUTE] = metadata.model_dump_json()
+    return buffer.getvalue()
+
+
+def _tensor_bytes(slide: SlideFeatures) -> bytes:
+    import torch
+
+    buffer = io.BytesIO()
+    torch.save(torch.from_numpy(slide.vectors.astype(np.float32)), buffer)
+    return buffer.getvalue()

@@ -18,10 +18,10 @@ from eigenslide.core.identifiers import patient_id_of, short_hash
 from eigenslide.core.slide_table import PATIENT_COLUMNS, SLIDE_COLUMNS
 from eigenslide.core.table_files import name_key
 from eigenslide.core.tables import Table
-from eigenslide.store.exchange.listing import Patients
+from eigenslide.store.exchange.listing import PatientLookup
 from eigenslide.store.exchange.settings import ImportSettings
 from eigenslide.store.exchange.tile_table import TileTable, read_tile_table
-from eigenslide.store.ingest import Offer, Slide
+from eigenslide.store.ingest import ImportSource, SlideFeatures
 from eigenslide.store.layout import SlideRecord
 from eigenslide.store.recipe import Recipe
 
@@ -34,18 +34,83 @@ _NEVER_A_FEATURE = re.compile(
     r"|row|tile|patch|instance|bag|slide|patient|case|file|filename|path"
     r"|#?|unnamed:\d+|indexlevel\d+"
 )
-_FEWEST_NUMBERED_ROWS = 5
-_MOST_CLASSES = 10
+_MIN_NUMBERED_ROWS = 5
+_MAX_CLASSES = 10
 
 _HALF_MAX = float(np.finfo(np.float16).max)
-_MOST_ROUNDING = 0.1
+_MAX_ROUNDING = 0.1
 """Of a column's standard deviation."""
 
 
-def feature_columns(
+def source_of_table(uri: str, settings: ImportSettings, patients: PatientLookup) -> ImportSource:
+    patient_names = (*PATIENT_COLUMNS, "bag_id", "bag")
+    table = read_tile_table(uri, id_names=(*patient_names, *SLIDE_COLUMNS), sheet=settings.sheet)
+    header = table.header
+    patient_column = header.find(*patient_names)
+    slide_column = header.find(*SLIDE_COLUMNS) or patient_column or header.column("patient_id")
+    places = [header.find(axis) for axis in "xy"] if all(map(header.find, "xy")) else []
+    names = _feature_columns(
+        table,
+        taken=[patient_column, slide_column, *places],
+        columns=settings.columns,
+        ignore=settings.ignore,
+    )
+    slide_ids, slides = table.ids(slide_column)
+    owners = _owners(table, patient_column, slide_ids, slides)
+    try:
+        owners = [patients.of(s, otherwise=o) for s, o in zip(slide_ids, owners, strict=True)]
+    except SlideError as error:
+        raise InputError(f"{header.source} has a slide with no patient: {error}") from None
+    owner_numbers = np.unique(np.array(owners, object), return_inverse=True)[1][slides]
+    screen = _ColumnScreen(names, slides=slides, patients=owner_numbers)
+    vectors, recipe = _vectors(table, names, screen, settings)
+    coords = _coords(table, places)
+
+    order = np.argsort(slides, kind="stable")
+    if recipe.width > len(names) and "tile" in header.columns and "file" in header.columns:
+        # The store's own table keeps the order in a column, as its rows can be in any.
+        order = np.lexsort((table.numbers("tile"), slides))
+    rows = dict(zip(slide_ids, np.split(order, np.cumsum(np.bincount(slides))[:-1]), strict=True))
+    records = []
+    for (slide_id, own), patient_id in zip(rows.items(), owners, strict=True):
+        stamp = hashlib.sha256(vectors[own].tobytes() + coords[own].tobytes()).hexdigest()[:32]
+        record = SlideRecord(
+            slide_id=slide_id, patient_id=patient_id, source=uri, stamp=stamp, tiles=len(own)
+        )
+        records.append(patients.with_mpp(record, slide_id))
+
+    def read(record: SlideRecord) -> SlideFeatures:
+        return SlideFeatures(record, vectors[rows[record.slide_id]], coords[rows[record.slide_id]])
+
+    return ImportSource(recipe, records, read)
+
+
+def _owners(
+    table: TileTable, column: str | None, slide_ids: list[str], slides: NDArray[np.int32]
+) -> Sequence[str | None]:
+    """Each slide's patient, as the table states it."""
+    if column is None:
+        return [None] * len(slide_ids)
+    patient_ids, patients = table.ids(column)
+    first_rows = np.unique(slides, return_index=True)[1]
+    owners = patients[first_rows]
+    if len(wrong := np.flatnonzero(owners[slides] != patients)):
+        slide = slides[wrong[0]]
+        raise InputError(
+            f"{table.where(wrong[0])} gives slide {slide_ids[slide]!r} to patient "
+            f"{patient_ids[patients[wrong[0]]]!r}, but earlier it is "
+            f"{patient_ids[owners[slide]]!r}'s; give each slide an id of its own"
+        )
+    return [patient_id_of(patient_ids[owner]) for owner in owners]
+
+
+def _feature_columns(
     table: TileTable, *, taken: Sequence[str | None], columns: Sequence[str], ignore: Sequence[str]
 ) -> list[str]:
-    """The features' names, in an order that doesn't depend on the table's."""
+    """The features' names, in an order that doesn't depend on the table's.
+
+    A label among them would be a perfect predictor.
+    """
     header = table.header
     unwanted = {*taken, *_matching(header, ignore)}
     free = [name for name in header.columns if name not in unwanted]
@@ -83,7 +148,7 @@ def _natural(name: str) -> tuple[list[str], str]:
     return [p.zfill(20) if p.isdigit() else p for p in re.split(r"(\d+)", name.casefold())], name
 
 
-class Screen:
+class _ColumnScreen:
     """Finds columns that describe the patient or the row rather than the tile."""
 
     def __init__(
@@ -106,17 +171,17 @@ class Screen:
         steps = np.diff(values[self._order])[self._same_bag]
         if len(steps) and not steps.any():
             return "is constant within every slide or patient, as a label, split or hospital is"
-        if not stands_alone or len(values) < _FEWEST_NUMBERED_ROWS or (values % 1).any():
+        if not stands_alone or len(values) < _MIN_NUMBERED_ROWS or (values % 1).any():
             return None
         distinct = len(np.unique(values))
-        counts_up = len(steps) >= _FEWEST_NUMBERED_ROWS and (steps == 1).all()
+        counts_up = len(steps) >= _MIN_NUMBERED_ROWS and (steps == 1).all()
         if (
             counts_up
             or (np.diff(values) > 0).all()
             or distinct == len(values) == np.ptp(values) + 1
         ):
             return "numbers the rows"
-        if not len(steps) and distinct <= _MOST_CLASSES:
+        if not len(steps) and distinct <= _MAX_CLASSES:
             return "gives each patient one of a few whole numbers, as a label does"
         return None
 
@@ -125,70 +190,8 @@ def _family(name: str) -> str:
     return re.sub(r"\d+", "", name)
 
 
-def offer_table(uri: str, settings: ImportSettings, patients: Patients) -> Offer:
-    patient_names = (*PATIENT_COLUMNS, "bag_id", "bag")
-    table = read_tile_table(uri, id_names=(*patient_names, *SLIDE_COLUMNS), sheet=settings.sheet)
-    header = table.header
-    patient_column = header.find(*patient_names)
-    slide_column = header.find(*SLIDE_COLUMNS) or patient_column or header.column("patient_id")
-    places = [header.find(axis) for axis in "xy"] if all(map(header.find, "xy")) else []
-    names = feature_columns(
-        table,
-        taken=[patient_column, slide_column, *places],
-        columns=settings.columns,
-        ignore=settings.ignore,
-    )
-    slide_ids, slides = table.ids(slide_column)
-    owners = _owners(table, patient_column, slide_ids, slides)
-    try:
-        owners = [patients.of(s, otherwise=o) for s, o in zip(slide_ids, owners, strict=True)]
-    except SlideError as error:
-        raise InputError(f"{header.source} has a slide with no patient: {error}") from None
-    owner_numbers = np.unique(np.array(owners, object), return_inverse=True)[1][slides]
-    screen = Screen(names, slides=slides, patients=owner_numbers)
-    vectors, recipe = _vectors(table, names, screen, settings)
-    coords = _coords(table, places)
-
-    order = np.argsort(slides, kind="stable")
-    if recipe.width > len(names) and "tile" in header.columns and "file" in header.columns:
-        # The store's own table keeps the order in a column, as its rows can be in any.
-        order = np.lexsort((table.numbers("tile"), slides))
-    rows = dict(zip(slide_ids, np.split(order, np.cumsum(np.bincount(slides))[:-1]), strict=True))
-    records = []
-    for (slide_id, own), patient_id in zip(rows.items(), owners, strict=True):
-        stamp = hashlib.sha256(vectors[own].tobytes() + coords[own].tobytes()).hexdigest()[:32]
-        record = SlideRecord(
-            slide_id=slide_id, patient_id=patient_id, source=uri, stamp=stamp, tiles=len(own)
-        )
-        records.append(patients.with_mpp(record, slide_id))
-
-    def read(record: SlideRecord) -> Slide:
-        return Slide(record, vectors[rows[record.slide_id]], coords[rows[record.slide_id]])
-
-    return Offer(recipe, records, read)
-
-
-def _owners(
-    table: TileTable, column: str | None, slide_ids: list[str], slides: NDArray[np.int32]
-) -> Sequence[str | None]:
-    """Each slide's patient, as the table states it."""
-    if column is None:
-        return [None] * len(slide_ids)
-    patient_ids, patients = table.ids(column)
-    first_rows = np.unique(slides, return_index=True)[1]
-    owners = patients[first_rows]
-    if len(wrong := np.flatnonzero(owners[slides] != patients)):
-        slide = slides[wrong[0]]
-        raise InputError(
-            f"{table.where(wrong[0])} gives slide {slide_ids[slide]!r} to patient "
-            f"{patient_ids[patients[wrong[0]]]!r}, but earlier it is "
-            f"{patient_ids[owners[slide]]!r}'s; give each slide an id of its own"
-        )
-    return [patient_id_of(patient_ids[owner]) for owner in owners]
-
-
 def _vectors(
-    table: TileTable, names: list[str], screen: Screen, settings: ImportSettings
+    table: TileTable, names: list[str], screen: _ColumnScreen, settings: ImportSettings
 ) -> tuple[NDArray[np.floating], Recipe]:
     imported = {"from": "table", "columns": short_hash(*(name.casefold() for name in names))[:16]}
     if settings.encoder:
@@ -221,7 +224,7 @@ def _probabilities(table: TileTable, name: str) -> NDArray[np.float32]:
 
 
 def _side_by_side(
-    table: TileTable, names: list[str], screen: Screen, *, vouched: bool
+    table: TileTable, names: list[str], screen: _ColumnScreen, *, vouched: bool
 ) -> NDArray[np.float16]:
     by_column = np.empty((len(names), len(table.lines)), np.float16)
     doubts = {}
@@ -248,7 +251,7 @@ def _halved(table: TileTable, name: str, values: NDArray[np.float64]) -> NDArray
     if abs(values[row := np.abs(values).argmax()]) > _HALF_MAX:
         raise InputError(f"{table.where(row)}: {name!r} is {values[row]:g}, beyond ±65,504; {fix}")
     halves = values.astype(np.float16)
-    if np.ptp(values) and (values - halves).std() > _MOST_ROUNDING * values.std():
+    if np.ptp(values) and (values - halves).std() > _MAX_ROUNDING * values.std():
         raise InputError(
             f"in {table.header.source}, the values of {name!r} differ too little to survive "
             f"rounding ({values.min():.7g} to {values.max():.7g}); {fix}"

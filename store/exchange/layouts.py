@@ -1,4 +1,8 @@
-"""How CLAM, TRIDENT and STAMP lay out a slide's features and say how they were made."""
+"""How CLAM, TRIDENT and STAMP lay out a slide's features in HDF5, and in which units.
+
+The store's coordinates are whole numbers: level-0 pixels or, while a slide's pixel size is unknown,
+a length in µm that its record keeps.
+"""
 
 import hashlib
 import io
@@ -17,22 +21,45 @@ from eigenslide.core.locations import filesystem, is_remote
 from eigenslide.core.settings import Frozen
 from eigenslide.core.unpacking import check_expansion
 from eigenslide.store.exchange.settings import LayoutName
-from eigenslide.store.ingest import Slide
+from eigenslide.store.ingest import SlideFeatures
 from eigenslide.store.layout import SlideRecord
 from eigenslide.store.recipe import Recipe
 
-NOTE = "eigenslide"
+METADATA_ATTRIBUTE = "eigenslide"
 MAX_VALUES = 2**31
 
 _MPP_AT_1X = 10
 
-UNIT = "coords_unit_um"
+COORDS_UNIT_KEY = "coords_unit_um"
 """In a record's `quality`: its coordinates count this many µm, as its pixel size is unknown."""
 
 _INT32_MAX = 2**31 - 1
 
 
-class Note(Frozen):
+@dataclass(frozen=True)
+class FileAttributes:
+    """What a file's attributes say."""
+
+    made_with: dict[str, Any] = field(default_factory=dict)
+    """What must be the same throughout a feature set."""
+    tile_level0: float | None = None
+    size_level0: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: LayoutName
+    array: str
+    dtype: type[np.floating]
+    folder: str
+    table_columns: tuple[str, str]
+    listed_suffix: str
+    """What follows a slide's name in the tool's table."""
+    describe: Callable[[h5py.File], FileAttributes]
+    annotate: Callable[[h5py.File, SlideRecord, Recipe], None]
+
+
+class ExportMetadata(Frozen):
     """What the layouts have no place for. It is an attribute that the other tools don't read."""
 
     stem: str
@@ -49,13 +76,13 @@ def vectors_sha256(vectors: NDArray[Any]) -> str:
 
 
 @contextmanager
-def opened(uri: str, *, whole: bool = False) -> Iterator[h5py.File]:
+def open_hdf5(uri: str, *, prefetch: bool = False) -> Iterator[h5py.File]:
     """A file to read. Whatever goes wrong with it in the block is a `SlideError`."""
     files, path = filesystem(uri)
     try:
         with files.open_input_file(path) as stream:
             # h5py holds one lock for all files, so threads fetch what they can before they take it.
-            if whole and is_remote(uri):
+            if prefetch and is_remote(uri):
                 source: Any = io.BytesIO(stream.read())
             elif is_remote(uri):
                 source = io.BufferedReader(stream, 2**16)
@@ -69,7 +96,7 @@ def opened(uri: str, *, whole: bool = False) -> Iterator[h5py.File]:
         raise SlideError(f"can't read {uri!r} ({reason}); copy or write it again") from None
 
 
-def dataset(file: h5py.File, name: str) -> h5py.Dataset:
+def checked_dataset(file: h5py.File, name: str) -> h5py.Dataset:
     """An array of numbers that lies in the file itself."""
     found = file[name] if isinstance(file.get(name, getlink=True), h5py.HardLink) else None
     if not isinstance(found, h5py.Dataset) or found.external or found.is_virtual:
@@ -89,9 +116,9 @@ def dataset(file: h5py.File, name: str) -> h5py.Dataset:
     return found
 
 
-def array(file: h5py.File, name: str) -> NDArray[Any]:
+def read_array(file: h5py.File, name: str) -> NDArray[Any]:
     """A dataset's values. HDF5 would make up zeros for those that were never written."""
-    found = dataset(file, name)
+    found = checked_dataset(file, name)
     is_whole = (
         found.id.get_num_chunks() >= _count_chunks(found)
         if found.chunks
@@ -110,7 +137,7 @@ def _count_chunks(found: h5py.Dataset) -> int:
     return int(math.prod(-(-side // chunk) for side, chunk in sides))
 
 
-def number(attributes: Any, name: str) -> float | None:
+def _number_attribute(attributes: Any, name: str) -> float | None:
     """A positive number among attributes, or the first of a pair."""
     try:
         value = float(np.ravel(attributes[name])[0])
@@ -119,36 +146,13 @@ def number(attributes: Any, name: str) -> float | None:
     return value if 0 < value < math.inf else None
 
 
-def text(attributes: Any, name: str) -> str | None:
+def text_attribute(attributes: Any, name: str) -> str | None:
     value = attributes.get(name)
     return value.decode() if isinstance(value, bytes) else None if value is None else str(value)
 
 
-def present(**attributes: Any) -> dict[str, Any]:
+def without_none(**attributes: Any) -> dict[str, Any]:
     return {name: value for name, value in attributes.items() if value is not None}
-
-
-@dataclass(frozen=True)
-class Facts:
-    """What a file's attributes say."""
-
-    made_with: dict[str, Any] = field(default_factory=dict)
-    """What must be the same throughout a feature set."""
-    tile_level0: float | None = None
-    size_level0: tuple[int, int] | None = None
-
-
-@dataclass(frozen=True)
-class Layout:
-    name: LayoutName
-    array: str
-    dtype: type[np.floating]
-    folder: str
-    table_columns: tuple[str, str]
-    listed_suffix: str
-    """What follows a slide's name in the tool's table."""
-    describe: Callable[[h5py.File], Facts]
-    annotate: Callable[[h5py.File, SlideRecord, Recipe], None]
 
 
 def layout_of(file: h5py.File) -> Layout:
@@ -161,33 +165,40 @@ def layout_of(file: h5py.File) -> Layout:
     return LAYOUTS["trident" if is_trident else "clam"]
 
 
-def encoder_of(recipe: Recipe) -> str:
+def encoder_name(recipe: Recipe) -> str:
     return recipe.encoding.name if recipe.encoding else _imported(recipe, "encoder") or "unknown"
 
 
 def tile_um_of(recipe: Recipe) -> float | None:
-    return recipe.tiling.tile_um if recipe.tiling else number(recipe.imported or {}, "tile_um")
+    return (
+        recipe.tiling.tile_um
+        if recipe.tiling
+        else _number_attribute(recipe.imported or {}, "tile_um")
+    )
 
 
 def _tile_px(recipe: Recipe) -> int | None:
-    return recipe.tiling.tile_px if recipe.tiling else _whole(_imported(recipe, "tile_px"))
+    return recipe.tiling.tile_px if recipe.tiling else _rounded(_imported(recipe, "tile_px"))
 
 
 def _imported(recipe: Recipe, name: str) -> str | None:
     return (recipe.imported or {}).get(name)
 
 
-def _whole(value: float | str | None) -> int | None:
+def _rounded(value: float | str | None) -> int | None:
     return None if value is None else round(float(value))
 
 
-def _describe_clam(file: h5py.File) -> Facts:
+def _describe_clam(file: h5py.File) -> FileAttributes:
     """Only the files in `patches` have these attributes."""
     attributes = file["coords"].attrs if "coords" in file else {}
-    side, factor = number(attributes, "patch_size"), number(attributes, "downsample") or 1
+    side, factor = (
+        _number_attribute(attributes, "patch_size"),
+        _number_attribute(attributes, "downsample") or 1,
+    )
     size = np.ravel(attributes.get("level_dim", ())) * factor
-    return Facts(
-        present(tile_px=side),
+    return FileAttributes(
+        without_none(tile_px=side),
         side and side * factor,
         (round(size[0]), round(size[1])) if len(size) == 2 else None,
     )
@@ -200,57 +211,61 @@ def _annotate_clam(file: h5py.File, slide: SlideRecord, recipe: Recipe) -> None:
         )
 
 
-def _describe_trident(file: h5py.File) -> Facts:
+def _describe_trident(file: h5py.File) -> FileAttributes:
     attributes = file["coords"].attrs if "coords" in file else {}
-    width, height = number(attributes, "level0_width"), number(attributes, "level0_height")
-    made_with = present(
-        encoder=text(file["features"].attrs, "encoder"),
-        tile_px=number(attributes, "patch_size"),
-        magnification=number(attributes, "target_magnification"),
-        overlap_px=number(attributes, "overlap"),
+    width, height = (
+        _number_attribute(attributes, "level0_width"),
+        _number_attribute(attributes, "level0_height"),
+    )
+    made_with = without_none(
+        encoder=text_attribute(file["features"].attrs, "encoder"),
+        tile_px=_number_attribute(attributes, "patch_size"),
+        magnification=_number_attribute(attributes, "target_magnification"),
+        overlap_px=_number_attribute(attributes, "overlap"),
     )
     size = (round(width), round(height)) if width and height else None
-    return Facts(made_with, number(attributes, "patch_size_level0"), size)
+    return FileAttributes(made_with, _number_attribute(attributes, "patch_size_level0"), size)
 
 
 def _annotate_trident(file: h5py.File, slide: SlideRecord, recipe: Recipe) -> None:
     tile_px, side = _tile_px(recipe), slide.tile_level0
-    target = number(recipe.imported or {}, "magnification")
+    target = _number_attribute(recipe.imported or {}, "magnification")
     if not target and tile_px and (tile_um := tile_um_of(recipe)):
         target = _MPP_AT_1X * tile_px / tile_um
     width, height = slide.size_level0 or (None, None)
-    file["features"].attrs["encoder"] = encoder_of(recipe)
+    file["features"].attrs["encoder"] = encoder_name(recipe)
     file["coords"].attrs.update(
-        present(
-            patch_size=tile_px or _whole(side),
-            patch_size_level0=_whole(side),
+        without_none(
+            patch_size=tile_px or _rounded(side),
+            patch_size_level0=_rounded(side),
             level0_magnification=target * side / tile_px if target and side and tile_px else None,
             target_magnification=target,
-            overlap=_whole(_imported(recipe, "overlap_px")) or 0,
+            overlap=_rounded(_imported(recipe, "overlap_px")) or 0,
             level0_width=width,
             level0_height=height,
         )
     )
 
 
-def _describe_stamp(file: h5py.File) -> Facts:
-    if (kind := text(file.attrs, "feat_type")) not in (None, "tile"):
+def _describe_stamp(file: h5py.File) -> FileAttributes:
+    if (kind := text_attribute(file.attrs, "feat_type")) not in (None, "tile"):
         raise SlideError(f"its file holds {kind} features; import the tiles' features")
-    if text(file.attrs, "unit") != "um":
+    if text_attribute(file.attrs, "unit") != "um":
         raise SlideError("its file doesn't say that its unit is 'um'; use STAMP 2 or later")
-    made_with = present(
-        encoder=text(file.attrs, "extractor"),
-        tile_um=number(file.attrs, "tile_size_um") or number(file.attrs, "tile_size"),
-        tile_px=number(file.attrs, "tile_size_px"),
+    made_with = without_none(
+        encoder=text_attribute(file.attrs, "extractor"),
+        tile_um=_number_attribute(file.attrs, "tile_size_um")
+        or _number_attribute(file.attrs, "tile_size"),
+        tile_px=_number_attribute(file.attrs, "tile_size_px"),
     )
-    return Facts(made_with)
+    return FileAttributes(made_with)
 
 
 def _annotate_stamp(file: h5py.File, slide: SlideRecord, recipe: Recipe) -> None:
     measured = slide.tile_level0 * slide.mpp if slide.tile_level0 and slide.mpp else None
     file.attrs.update(
-        present(
-            extractor=encoder_of(recipe),
+        without_none(
+            extractor=encoder_name(recipe),
             unit="um",
             tile_size_um=tile_um_of(recipe) or measured,
             tile_size_px=_tile_px(recipe),
@@ -287,15 +302,18 @@ LAYOUTS: dict[LayoutName, Layout] = {
 }
 
 
-def whole(coords: NDArray[Any]) -> NDArray[np.int32]:
+def rounded_coords(coords: NDArray[Any]) -> NDArray[np.int32]:
     if not (np.abs(coords) <= _INT32_MAX).all():
         raise SlideError("its coordinates are not finite, or are beyond any slide; write it again")
     return np.asarray(np.rint(coords), np.int32)
 
 
-def unit_for(coords_um: NDArray[Any], tile_um: float | None) -> float:
+def coords_unit_um(coords_um: NDArray[Any], tile_um: float | None) -> float:
     """A length in µm of which the coordinates are whole multiples, in single precision."""
-    exact, reach = coords_um.astype(np.float64), float(np.abs(whole(coords_um)).max(initial=0)) + 1
+    exact, reach = (
+        coords_um.astype(np.float64),
+        float(np.abs(rounded_coords(coords_um)).max(initial=0)) + 1,
+    )
     for unit in (1.0, tile_um or 1.0, 0.001):
         again = (np.rint(exact / unit) * unit).astype(np.float32)
         if reach / unit < _INT32_MAX and np.array_equal(again, exact.astype(np.float32)):
@@ -303,22 +321,26 @@ def unit_for(coords_um: NDArray[Any], tile_um: float | None) -> float:
     return float(2 ** np.ceil(np.log2(reach / _INT32_MAX)))
 
 
-def in_pixels(slide: Slide, tile_um: float | None) -> Slide:
+def in_pixels(slide: SlideFeatures, tile_um: float | None) -> SlideFeatures:
     """A slide whose coordinates are pixels, if they were not and its pixel size is known."""
     record = slide.record
-    if UNIT not in record.quality or record.mpp is None:
+    if COORDS_UNIT_KEY not in record.quality or record.mpp is None:
         return slide
     change = {
-        "quality": {name: value for name, value in record.quality.items() if name != UNIT},
+        "quality": {
+            name: value for name, value in record.quality.items() if name != COORDS_UNIT_KEY
+        },
         "tile_level0": tile_um and tile_um / record.mpp,
     }
-    coords = whole(slide.coords * (record.quality[UNIT] / record.mpp))
-    return Slide(record.model_copy(update=change), slide.vectors, coords)
+    coords = rounded_coords(slide.coords * (record.quality[COORDS_UNIT_KEY] / record.mpp))
+    return SlideFeatures(record.model_copy(update=change), slide.vectors, coords)
 
 
 def lacks_mpp(record: SlideRecord, *, for_micrometres: bool) -> bool:
     """Whether the coordinates can't be put in the wanted unit."""
-    needs_it = record.tile_level0 is not None if for_micrometres else UNIT in record.quality
+    needs_it = (
+        record.tile_level0 is not None if for_micrometres else COORDS_UNIT_KEY in record.quality
+    )
     return needs_it and record.mpp is None and record.tiles > 0
 
 

@@ -10,7 +10,7 @@ from pyarrow import fs
 from eigenslide.core.errors import InputError, SlideError
 from eigenslide.core.identifiers import short_hash, slide_id_of, tcga_barcode, without_extension
 from eigenslide.core.locations import filesystem, is_remote
-from eigenslide.core.slide_table import SlideTable, compile_pattern, patient_in
+from eigenslide.core.slide_table import SlideTable, compile_patient_pattern, patient_in
 from eigenslide.store.exchange.settings import ImportSettings
 from eigenslide.store.layout import SlideRecord
 from eigenslide.store.unfinished import broken_link, find_unfinished, may_be_wanted, whole_path
@@ -110,14 +110,14 @@ def _id(info: fs.FileInfo) -> str:
     return slide_id_of(info.base_name)
 
 
-class Patients:
+class PatientLookup:
     """A slide table comes first, then a pattern, the source itself, the store, and a barcode."""
 
     def __init__(self, settings: ImportSettings, known: Mapping[str, SlideRecord]) -> None:
         self._settings, self._known = settings, known
         self._table = SlideTable(settings.slide_table)
         self._pattern = (
-            compile_pattern(settings.patient_pattern) if settings.patient_pattern else None
+            compile_patient_pattern(settings.patient_pattern) if settings.patient_pattern else None
         )
         self._their_own = 0
 
@@ -148,7 +148,7 @@ class Patients:
         mpp = stated or self._settings.slide_mpp or record.mpp
         return record.model_copy(update={"mpp": mpp, "mpp_filled_in": bool(mpp and not stated)})
 
-    def note_guesses(self) -> None:
+    def log_guesses(self) -> None:
         if self._their_own > 1:
             log.info(
                 "each of %d slides is its own patient; if some share one, say so with "

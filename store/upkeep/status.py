@@ -15,7 +15,7 @@ from eigenslide.store.layout import Failure, SlideRecord, vectors_of
 from eigenslide.store.recipe import Recipe
 from eigenslide.store.upkeep.settings import ListSettings, StatusSettings, VerifySettings
 
-BATCH_VALUES = 2**23
+_BATCH_VALUES = 2**23
 
 
 class SetSummary(Frozen):
@@ -71,14 +71,14 @@ def store_status(settings: StatusSettings) -> Status:
     return Status(sets=sets)
 
 
-class Verdict(Frozen):
+class VerifyReport(Frozen):
     features: list[str]
     slides: int
     tiles: int
     failures: list[Failure]
 
 
-class _Seen:
+class _SlideRows:
     """What the rows say of one slide. It costs a bit for each tile."""
 
     def __init__(self) -> None:
@@ -106,23 +106,23 @@ class _Seen:
 
 
 @verb(VerifySettings)
-def store_verify(settings: VerifySettings) -> Verdict:
+def store_verify(settings: VerifySettings) -> VerifyReport:
     """Read every row, and check counts, duplicates and finite values."""
     sets = FeatureStore.of(settings).open_each(settings.features)
-    verdicts = [_verify(features) for features in sets]
-    return Verdict(
+    reports = [_verify(features) for features in sets]
+    return VerifyReport(
         features=[features.name for features in sets],
-        slides=sum(verdict.slides for verdict in verdicts),
-        tiles=sum(verdict.tiles for verdict in verdicts),
-        failures=[failure for verdict in verdicts for failure in verdict.failures],
+        slides=sum(report.slides for report in reports),
+        tiles=sum(report.tiles for report in reports),
+        failures=[failure for report in reports for failure in report.failures],
     )
 
 
-def _verify(features: FeatureSet) -> Verdict:
-    table, seen = features.table(), defaultdict[str, _Seen](_Seen)
+def _verify(features: FeatureSet) -> VerifyReport:
+    table, seen = features.table(), defaultdict[str, _SlideRows](_SlideRows)
     batches = table.to_batches(
         columns=["slide_id", "patient_id", "tile", "vector"],
-        batch_size=min(2**16, max(1, BATCH_VALUES // features.recipe.width)),
+        batch_size=min(2**16, max(1, _BATCH_VALUES // features.recipe.width)),
     )
     with track(f"Verifying {features.name}", total=table.count_rows(), unit="tiles") as meter:
         for batch in filter(len, batches):
@@ -142,4 +142,6 @@ def _verify(features: FeatureSet) -> Verdict:
         if (faults := list(seen[slide_id].faults(records.get(slide_id))))
     ]
     tiles = sum(each.rows for each in seen.values())
-    return Verdict(features=[features.name], slides=len(records), tiles=tiles, failures=failures)
+    return VerifyReport(
+        features=[features.name], slides=len(records), tiles=tiles, failures=failures
+    )

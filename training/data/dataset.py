@@ -18,8 +18,8 @@ from scipy.spatial.distance import pdist, squareform
 from eigenslide.core.arrays import Array, mean_tile
 from eigenslide.core.errors import InputError, some_of
 from eigenslide.core.identifiers import content_of, loose_id, patient_id_of, tcga_barcode
+from eigenslide.store.erased import Erased, patient_mark
 from eigenslide.store.feature_set import FeatureSet
-from eigenslide.store.ingest import Erased, patient_mark
 from eigenslide.store.layout import SlideRecord
 from eigenslide.training.cohorts.patients import names_patients
 from eigenslide.training.cohorts.settings import PatientSettings, SlideType

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 
 from eigenslide.core.errors import InputError, some_of
 from eigenslide.core.identifiers import IdIndex, content_of, loose_id, patient_id_of, tcga_barcode
-from eigenslide.store.layout import SlideRecord
-from eigenslide.store.sidecars import regrouped
+from eigenslide.store.layout import SlideRecord, regrouped
 from eigenslide.training.cohorts.settings import SlideType
 from eigenslide.training.cohorts.slide_types import (
     best_type,

@@ -8,21 +8,21 @@ from eigenslide.core.identifiers import content_of, loose_id, patient_id_of
 from eigenslide.core.locations import is_remote, remove_folder
 from eigenslide.core.settings import Frozen, Workspace, verb
 from eigenslide.pipelines.encoders.finetuned import kept_in
+from eigenslide.store.erased import Erased, content_mark, patient_mark, slide_mark
 from eigenslide.store.feature_set import FeatureSet
 from eigenslide.store.feature_store import FeatureStore
-from eigenslide.store.ingest import Erased, content_mark, patient_mark, slide_mark
 from eigenslide.store.layout import SlideRecord
-from eigenslide.store.upkeep.clean import (
-    Traces,
-    Unwanted,
+from eigenslide.store.upkeep.purge import (
+    DeleteRequest,
+    PurgePlan,
     grouped_slides,
-    names_of,
+    patient_aliases,
     remove_leftovers,
-    unwanted_in,
+    requests_by_set,
 )
 from eigenslide.store.upkeep.settings import DeleteSettings
-from eigenslide.training.erasure.mentions import Editor, Mentions
-from eigenslide.training.erasure.records import OWN_FOLDERS, Records, others_that_name
+from eigenslide.training.erasure.mentions import Mentions, Redactor
+from eigenslide.training.erasure.records import OWN_FOLDERS, WorkspaceRecords, others_that_name
 from eigenslide.training.model.trained import fingerprint
 from eigenslide.training.registry.models import models_of, models_trained_on
 
@@ -30,64 +30,11 @@ BySet = Mapping[FeatureSet, Sequence[SlideRecord]]
 
 
 class Remnant(Frozen):
+    """Something that a purge can't erase."""
+
     what: str
     where: list[str] = []
     """Empty if eigenslide can't know."""
-
-
-def in_store(
-    left: Mapping[FeatureSet, Sequence[SlideRecord]], gone: Sequence[SlideRecord], erased: Unwanted
-) -> dict[str, list[str]]:
-    contents = {content_of(record.digest) for record in gone if record.digest}
-    patients = {patient_id_of(record.patient_id) for record in gone}
-    hashes = set(map(fingerprint, [*contents, *map(loose_id, patients)]))
-    return {
-        "The files that the slides came from": sorted({r.source for r in gone if r.source}),
-        "Slides with the same id, patient or content, which weren't asked for": [
-            f"{features.name}: {r.slide_id}"
-            for features, records in left.items()
-            for r in records
-            if erased.covers(r.slide_id, r.patient_id) or content_of(r.digest) in contents
-        ],
-        "Fine-tuned encoders and probes that learned from them, and keep hashes of their ids": [
-            *dict.fromkeys(_learners(list(left), hashes))
-        ],
-    }
-
-
-def in_workspace(
-    workspace: Workspace, mentions: Mentions, records: Records
-) -> dict[str, list[str]]:
-    spared = {workspace.root / name for name in OWN_FOLDERS} | {Path(workspace.store_uri).resolve()}
-    others = others_that_name(workspace, mentions, spared=spared)
-    outage = [records.outage] if records.outage else []
-    return {
-        "Your own files in the workspace that name them": list(map(str, others)),
-        "MLflow runs of other stores or of deleted sets that use these ids": records.foreign_runs,
-        "All that the tracking server holds; purge them again once it answers": outage,
-    }
-
-
-def listed(known: Mapping[str, list[str]], workspace: Workspace) -> list[Remnant]:
-    """Those of `known` that exist, and then those that may."""
-    unknown = [
-        "Clinical tables, manifests, exports, and files written with --out",
-        "The jobs of a server whose --jobs lies elsewhere, and other workspaces on this store",
-        "Backups, snapshots, and the logs of Ray and of servers outside the workspace",
-    ]
-    remnants = [Remnant(what=what, where=where) for what, where in known.items() if where]
-    if is_remote(workspace.store_uri):
-        what = "Earlier versions of objects, if the bucket keeps them"
-        remnants.append(Remnant(what=what, where=[workspace.store_uri]))
-    return remnants + [Remnant(what=what) for what in unknown]
-
-
-def _learners(sets: Sequence[FeatureSet], hashes: Set[str]) -> Iterator[str]:
-    for features in sets:
-        folds = features.recipe.folds
-        if folds and not hashes.isdisjoint([*folds.patients, *folds.slides]):
-            encoder = kept_in(features.store_uri, features.recipe)
-            yield encoder or f"feature set {features.name}"
 
 
 class Deleted(Frozen):
@@ -108,18 +55,18 @@ class Deleted(Frozen):
 def store_delete(settings: DeleteSettings) -> Deleted:
     """Delete slides or patients from every feature set, or from the one that is named."""
     store, workspace = FeatureStore.of(settings), Workspace.of(settings)
-    asked = Unwanted(set(settings.slide), set(settings.patient))
+    asked = DeleteRequest(set(settings.slide), set(settings.patient))
     if settings.whole_set == bool(asked.slides or asked.patients):
         raise InputError("say what to delete: --slide, --patient, or --features with --whole-set")
     if settings.whole_set:
         return _delete_set(store, settings.features, workspace)
     names = [features.name for features in store.open_each(settings.features)]
-    every = unwanted_in(store.open_each(None), asked)
-    unwanted = {features: own for features, own in every.items() if features.name in names}
+    every = requests_by_set(store.open_each(None), asked)
+    requests = {features: own for features, own in every.items() if features.name in names}
     held = {features: grouped_slides(features) for features in every}
     if settings.purge:
-        return _purge(store, workspace, asked, unwanted, held)
-    gone = {f: [r for r in held[f] if r.slide_id in own.slides] for f, own in unwanted.items()}
+        return _purge(store, workspace, asked, requests, held)
+    gone = {f: [r for r in held[f] if r.slide_id in own.slides] for f, own in requests.items()}
     found = [record for records in gone.values() for record in records]
     unknown = _unknown(asked, found)
     _refuse([*unknown.slides, *unknown.patients])
@@ -135,24 +82,24 @@ def store_delete(settings: DeleteSettings) -> Deleted:
 def _purge(
     store: FeatureStore,
     workspace: Workspace,
-    asked: Unwanted,
-    unwanted: Mapping[FeatureSet, Unwanted],
+    asked: DeleteRequest,
+    requests: Mapping[FeatureSet, DeleteRequest],
     held: BySet,
 ) -> Deleted:
-    traces = {features: Traces(features, own) for features, own in unwanted.items()}
-    gone = {features: found.records for features, found in traces.items() if found.pairs}
+    plans = {features: PurgePlan(features, own) for features, own in requests.items()}
+    gone = {features: found.records for features, found in plans.items() if found.pairs}
     all_gone = [record for records in gone.values() for record in records]
     left = {
-        f: [r for r in records if f not in traces or r.slide_id not in traces[f].slides]
+        f: [r for r in records if f not in plans or r.slide_id not in plans[f].slides]
         for f, records in held.items()
     }
-    slides = set(asked.slides).union(*(found.slides for found in traces.values()))
-    editor = _editor(asked.patients, slides, all_gone, left)
+    slides = set(asked.slides).union(*(found.slides for found in plans.values()))
+    redactor = _redactor(asked.patients, slides, all_gone, left)
 
     def is_on_record(name: str) -> bool:
         """A patient of the label table may have no slide, and still be named in a run."""
-        alone = _editor({name}, set(), [], left)
-        return bool(Records(workspace, alone, slides={name}, sets=store.names()))
+        alone = _redactor({name}, set(), [], left)
+        return bool(WorkspaceRecords(workspace, alone, slides={name}, sets=store.names()))
 
     erased = Erased(store.uri)
     marks, unknown = erased.marks(), _unknown(asked, all_gone)
@@ -162,10 +109,10 @@ def _purge(
         + [patient for patient in strangers if not is_on_record(patient)]
     )
 
-    records = Records(workspace, editor, slides=slides, sets=store.names())
-    known = in_store(left, all_gone, Unwanted(slides, asked.patients))
+    records = WorkspaceRecords(workspace, redactor, slides=slides, sets=store.names())
+    known = _remnants_in_store(left, all_gone, DeleteRequest(slides, asked.patients))
     try:
-        models = [] if records.outage else _models(workspace, traces, all_gone, also=asked.patients)
+        models = [] if records.outage else _models(workspace, plans, all_gone, also=asked.patients)
     except EigenslideError as error:
         models, known["Models that may have learned from them, but can't be read"] = (
             [],
@@ -177,40 +124,40 @@ def _purge(
     rewritten, removed = records.erase()
     remove_folder(str(workspace.root / "search"))
     remove_leftovers(store)
-    tags = [f"{features.name}@{tag}" for features, found in traces.items() for tag in found.erase()]
+    tags = [f"{features.name}@{tag}" for features, found in plans.items() for tag in found.erase()]
     known["Models whose weights learned from them, and that keep hashes of their ids"] = models
     known["Patients of whom the store knows no slide; name any that it holds with --slide"] = (
         sorted(strangers)
     )
-    known |= in_workspace(workspace, editor.named, records)
+    known |= _remnants_in_workspace(workspace, redactor.named, records)
     return Deleted(
-        slides={features.name: sorted(traces[features].slides) for features in gone},
+        slides={features.name: sorted(plans[features].slides) for features in gone},
         purged=True,
         tags_removed=tags,
         models=models,
         files_rewritten=rewritten,
         files_removed=removed,
-        beyond_reach=listed(known, workspace),
+        beyond_reach=_all_remnants(known, workspace),
     )
 
 
-def _editor(
+def _redactor(
     patients: Set[str], slides: Set[str], gone: Sequence[SlideRecord], left: BySet
-) -> Editor:
+) -> Redactor:
     """A patient's id goes if it was asked for, or with their last slide."""
     records = [record for own in left.values() for record in own]
-    staying = {name for record in records for name in names_of(record.patient_id)}
-    owners = {name for record in gone for name in names_of(record.patient_id)}
+    staying = {name for record in records for name in patient_aliases(record.patient_id)}
+    owners = {name for record in gone for name in patient_aliases(record.patient_id)}
     named = set(patients) | ((owners | slides) - staying)
     kept = staying | {record.slide_id for record in records}
-    return Editor(Mentions(named, kept), Mentions(named | owners | slides, kept))
+    return Redactor(Mentions(named, kept), Mentions(named | owners | slides, kept))
 
 
-def _unknown(asked: Unwanted, found: Sequence[SlideRecord]) -> Unwanted:
+def _unknown(asked: DeleteRequest, found: Sequence[SlideRecord]) -> DeleteRequest:
     slides = {record.slide_id for record in found}
-    patients = {name for record in found for name in names_of(record.patient_id)}
+    patients = {name for record in found for name in patient_aliases(record.patient_id)}
     # A slide that was stored without a patient answers to its own id, whoever's it is.
-    return Unwanted(asked.slides - slides, asked.patients - patients - slides)
+    return DeleteRequest(asked.slides - slides, asked.patients - patients - slides)
 
 
 def _refuse(unknown: Sequence[str]) -> None:
@@ -244,3 +191,60 @@ def _delete_set(store: FeatureStore, name: str | None, workspace: Workspace) -> 
     remove_folder(features.side_uri)
     remove_folder(features.uri)
     return Deleted(slides={name: slides}, purged=True)
+
+
+def _remnants_in_store(
+    left: Mapping[FeatureSet, Sequence[SlideRecord]],
+    gone: Sequence[SlideRecord],
+    erased: DeleteRequest,
+) -> dict[str, list[str]]:
+    contents = {content_of(record.digest) for record in gone if record.digest}
+    patients = {patient_id_of(record.patient_id) for record in gone}
+    hashes = set(map(fingerprint, [*contents, *map(loose_id, patients)]))
+    return {
+        "The files that the slides came from": sorted({r.source for r in gone if r.source}),
+        "Slides with the same id, patient or content, which weren't asked for": [
+            f"{features.name}: {r.slide_id}"
+            for features, records in left.items()
+            for r in records
+            if erased.covers(r.slide_id, r.patient_id) or content_of(r.digest) in contents
+        ],
+        "Fine-tuned encoders and probes that learned from them, and keep hashes of their ids": [
+            *dict.fromkeys(_learners(list(left), hashes))
+        ],
+    }
+
+
+def _remnants_in_workspace(
+    workspace: Workspace, mentions: Mentions, records: WorkspaceRecords
+) -> dict[str, list[str]]:
+    spared = {workspace.root / name for name in OWN_FOLDERS} | {Path(workspace.store_uri).resolve()}
+    others = others_that_name(workspace, mentions, spared=spared)
+    outage = [records.outage] if records.outage else []
+    return {
+        "Your own files in the workspace that name them": list(map(str, others)),
+        "MLflow runs of other stores or of deleted sets that use these ids": records.foreign_runs,
+        "All that the tracking server holds; purge them again once it answers": outage,
+    }
+
+
+def _all_remnants(known: Mapping[str, list[str]], workspace: Workspace) -> list[Remnant]:
+    """Those of `known` that exist, and then those that may."""
+    unknown = [
+        "Clinical tables, manifests, exports, and files written with --out",
+        "The jobs of a server whose --jobs lies elsewhere, and other workspaces on this store",
+        "Backups, snapshots, and the logs of Ray and of servers outside the workspace",
+    ]
+    remnants = [Remnant(what=what, where=where) for what, where in known.items() if where]
+    if is_remote(workspace.store_uri):
+        what = "Earlier versions of objects, if the bucket keeps them"
+        remnants.append(Remnant(what=what, where=[workspace.store_uri]))
+    return remnants + [Remnant(what=what) for what in unknown]
+
+
+def _learners(sets: Sequence[FeatureSet], hashes: Set[str]) -> Iterator[str]:
+    for features in sets:
+        folds = features.recipe.folds
+        if folds and not hashes.isdisjoint([*folds.patients, *folds.slides]):
+            encoder = kept_in(features.store_uri, features.recipe)
+            yield encoder or f"feature set {features.name}"

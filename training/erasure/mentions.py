@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from eigenslide.core.identifiers import loose_id, patient_id_of
-from eigenslide.core.table_files import FORMULA_START
+from eigenslide.core.table_files import unescaped
 
 ERASED = "[erased]"
 
@@ -18,8 +18,8 @@ _QUOTED = re.compile(r"""(?<!\w)('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")
 # `7`, `0.5` and `ann` may be a count, a score and a word. `P7` can only be an id.
 _PLAIN = re.compile(r"[^\W\d_]+|[\d.,]+")
 
-SUFFIXES = (".csv", ".json", ".html")
-WITHDRAWN = (
+DOCUMENT_SUFFIXES = (".csv", ".json", ".html")
+_WITHDRAWN_PAGE = (
     "<!doctype html><title>Withdrawn</title>"
     "<p>This report named a patient whom <code>store delete --purge</code> has since erased.</p>\n"
 )
@@ -81,7 +81,7 @@ def _any_of(names: Set[str]) -> re.Pattern[str]:
 
 
 @dataclass(frozen=True)
-class Editor:
+class Redactor:
     named: Mentions
     """The ids that must go."""
     pictured: Mentions
@@ -136,10 +136,8 @@ class Editor:
     def _report(self, text: str) -> str:
         """A page goes whole, because nothing in it says which picture is whose."""
         words = (html.unescape(part).strip() for part in _NOT_TEXT.split(text))
-        return WITHDRAWN if any(map(self.pictured.are_in, filter(None, words))) else text
+        return _WITHDRAWN_PAGE if any(map(self.pictured.are_in, filter(None, words))) else text
 
 
 def _ids(row: list[str], places: list[int]) -> Iterator[str]:
-    """An id that could pass for a formula was written with an apostrophe before it."""
-    for cell in (row[place] for place in places if place < len(row)):
-        yield cell[1:] if cell.startswith("'") and FORMULA_START.match(cell) else cell
+    return (unescaped(row[place]) for place in places if place < len(row))

@@ -16,7 +16,7 @@ from eigenslide.core.errors import EigenslideError, JobError
 from eigenslide.core.locations import absolute, is_remote, write_file
 from eigenslide.core.settings import Workspace
 from eigenslide.store.sidecars import file_name_of
-from eigenslide.training.erasure.mentions import SUFFIXES, Editor, Mentions
+from eigenslide.training.erasure.mentions import DOCUMENT_SUFFIXES, Mentions, Redactor
 from eigenslide.training.registry.client import (
     ARTIFACTS,
     DATABASE,
@@ -49,12 +49,86 @@ _FREE_TEXT = (
 OWN_FOLDERS = (ARTIFACTS, "reports", "heatmaps", "jobs", "search")
 
 
-def heatmaps_of(workspace: Workspace, slides: Set[str]) -> list[Path]:
+class RemoteEdit(NamedTuple):
+    run_id: str
+    name: str
+    content: bytes
+    is_ours: bool
+    """On a shared server, another study may give the same id to another person."""
+
+
+class WorkspaceRecords:
+    def __init__(
+        self, workspace: Workspace, redactor: Redactor, *, slides: Set[str], sets: Collection[str]
+    ) -> None:
+        self._workspace, self._redactor = workspace, redactor
+        edited = {file: redactor.edited(file) for file in _local_documents(workspace)}
+        self._edits = {file: content for file, content in edited.items() if content is not None}
+        reports = (f for f in _files_under(workspace.root / "reports") if f.suffix == ".html")
+        self._removals = [
+            *(report for report in reports if redactor.edited(report) is not None),
+            *_heatmaps_of(workspace, slides),
+            *_jobs_of(workspace, redactor.named),
+            *_unpacked_images_of(workspace, redactor.named),
+        ]
+        self._remote: list[RemoteEdit] = []
+        self.outage: str | None = None
+        """Why the tracking server couldn't be purged."""
+        if shared_uri():
+            try:
+                self._remote = _remote_edits(workspace, redactor, sets)
+            except (EigenslideError, OSError) as error:
+                self.outage = str(error)
+
+    def __bool__(self) -> bool:
+        return bool(self._edits or self._removals or any(edit.is_ours for edit in self._remote))
+
+    @property
+    def foreign_runs(self) -> list[str]:
+        """Runs on the tracking server that use the same ids, but another store or feature set."""
+        return sorted({edit.run_id for edit in self._remote if not edit.is_ours})
+
+    def erase(self) -> tuple[list[str], list[str]]:
+        """The files that were rewritten, and those that were removed."""
+        root = self._workspace.root
+        for file, content in self._edits.items():
+            write_file(str(file), content)
+        for path in self._removals:
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
+        # A write that was killed leaves its content under a name that says nothing.
+        for folder in OWN_FOLDERS:
+            for file in (root / folder).rglob(".*.partial"):
+                file.unlink(missing_ok=True)
+        _clean_database(self._workspace, self._redactor.named)
+        rewritten = list(map(str, self._edits))
+        if ours := [edit for edit in self._remote if edit.is_ours]:
+            try:
+                _upload(self._workspace, ours)
+                rewritten += [f"runs:/{edit.run_id}/{edit.name}" for edit in ours]
+            except (EigenslideError, OSError) as error:
+                self.outage = str(error)
+        return rewritten, list(map(str, self._removals))
+
+
+def others_that_name(workspace: Workspace, mentions: Mentions, *, spared: Set[Path]) -> list[Path]:
+    """The user's own files in the workspace, by their names or, if they are text, their content."""
+    return [
+        file
+        for file in _files_under(workspace.root, spared=spared)
+        if _names_them(str(file.relative_to(workspace.root)), mentions)
+        or _holds_them(file, mentions)
+    ]
+
+
+def _heatmaps_of(workspace: Workspace, slides: Set[str]) -> list[Path]:
     names = set(map(file_name_of, slides))
-    return [file for file in files_under(workspace.root / "heatmaps") if file.stem in names]
+    return [file for file in _files_under(workspace.root / "heatmaps") if file.stem in names]
 
 
-def jobs_of(workspace: Workspace, mentions: Mentions) -> list[Path]:
+def _jobs_of(workspace: Workspace, mentions: Mentions) -> list[Path]:
     """All parts of the jobs that name them. A server keeps each part as KIND/ID or KIND/ID.json."""
     jobs = defaultdict(list)
     for part in sorted((workspace.root / "jobs").glob("*/*")):
@@ -67,23 +141,13 @@ def jobs_of(workspace: Workspace, mentions: Mentions) -> list[Path]:
     ]
 
 
-def unpacked_images_of(workspace: Workspace, mentions: Mentions) -> list[Path]:
+def _unpacked_images_of(workspace: Workspace, mentions: Mentions) -> list[Path]:
     """`reproduce idh1` unpacks its table there, and does so again if the folder is gone."""
     labels = sorted((workspace.root / "images").glob("*/labels.csv"))
     return [file.parent for file in labels if _holds_them(file, mentions)]
 
 
-def others_that_name(workspace: Workspace, mentions: Mentions, *, spared: Set[Path]) -> list[Path]:
-    """The user's own files in the workspace, by their names or, if they are text, their content."""
-    return [
-        file
-        for file in files_under(workspace.root, spared=spared)
-        if _names_them(str(file.relative_to(workspace.root)), mentions)
-        or _holds_them(file, mentions)
-    ]
-
-
-def files_under(root: Path, *, spared: Set[Path] = frozenset()) -> Iterator[Path]:
+def _files_under(root: Path, *, spared: Set[Path] = frozenset()) -> Iterator[Path]:
     for folder, folders, names in os.walk(root):
         folders[:] = sorted(name for name in folders if Path(folder, name) not in spared)
         yield from (Path(folder, name) for name in sorted(names))
@@ -91,7 +155,7 @@ def files_under(root: Path, *, spared: Set[Path] = frozenset()) -> Iterator[Path
 
 def _texts_of_job(part: Path) -> Iterator[str]:
     if part.is_dir() and part.parent.name == "uploads":
-        yield from (file.name for file in files_under(part))
+        yield from (file.name for file in _files_under(part))
     elif part.suffix == ".json":
         try:
             yield from _naming_texts(json.loads(part.read_bytes()))
@@ -128,27 +192,19 @@ def _holds_them(file: Path, mentions: Mentions) -> bool:
         return False
 
 
-class RemoteEdit(NamedTuple):
-    run_id: str
-    name: str
-    content: bytes
-    is_ours: bool
-    """On a shared server, another study may give the same id to another person."""
-
-
-def local_documents(workspace: Workspace) -> list[Path]:
+def _local_documents(workspace: Workspace) -> list[Path]:
     """Each run's own files. A model's folder holds hashes and weights, and must stay as it is."""
     files = (workspace.root / ARTIFACTS).glob("*/artifacts/**/*")
     return [
         file
         for file in sorted(files)
-        if file.suffix in SUFFIXES
+        if file.suffix in DOCUMENT_SUFFIXES
         and file.is_file()
         and file.relative_to(workspace.root).parts[3] != "model"
     ]
 
 
-def clean_database(workspace: Workspace, mentions: Mentions) -> None:
+def _clean_database(workspace: Workspace, mentions: Mentions) -> None:
     """SQLite keeps old text in its free pages, so the file is rebuilt even if no row changes."""
     if not (path := workspace.root / DATABASE).exists():
         return
@@ -171,21 +227,25 @@ def clean_database(workspace: Workspace, mentions: Mentions) -> None:
         ) from error
 
 
-def remote_edits(workspace: Workspace, editor: Editor, sets: Collection[str]) -> list[RemoteEdit]:
+def _remote_edits(
+    workspace: Workspace, redactor: Redactor, sets: Collection[str]
+) -> list[RemoteEdit]:
     edits = []
     with mlflow_client(workspace) as client:
         for run in _searches(client):
             run_id, ours = run.info.run_id, _is_ours(run, workspace, sets)
-            names = [f.path for f in client.list_artifacts(run_id) if f.path.endswith(SUFFIXES)]
+            names = [
+                f.path for f in client.list_artifacts(run_id) if f.path.endswith(DOCUMENT_SUFFIXES)
+            ]
             with tempfile.TemporaryDirectory() as scratch:
                 for name in names:
                     file = Path(client.download_artifacts(run_id, name, scratch))
-                    if (content := editor.edited(file)) is not None:
+                    if (content := redactor.edited(file)) is not None:
                         edits.append(RemoteEdit(run_id, name, content, ours))
     return edits
 
 
-def upload(workspace: Workspace, edits: list[RemoteEdit]) -> None:
+def _upload(workspace: Workspace, edits: list[RemoteEdit]) -> None:
     with mlflow_client(workspace) as client, tempfile.TemporaryDirectory() as scratch:
         for edit in edits:
             (file := Path(scratch, edit.name)).write_bytes(edit.content)
@@ -219,59 +279,3 @@ def _is_ours(run: "Run", workspace: Workspace, sets: Collection[str]) -> bool:
             or path.resolve() == Path(absolute(workspace.store_uri)).resolve()
         )
     return same_store and given.get("features") in sets
-
-
-class Records:
-    def __init__(
-        self, workspace: Workspace, editor: Editor, *, slides: Set[str], sets: Collection[str]
-    ) -> None:
-        self._workspace, self._editor = workspace, editor
-        edited = {file: editor.edited(file) for file in local_documents(workspace)}
-        self._edits = {file: content for file, content in edited.items() if content is not None}
-        reports = (f for f in files_under(workspace.root / "reports") if f.suffix == ".html")
-        self._removals = [
-            *(report for report in reports if editor.edited(report) is not None),
-            *heatmaps_of(workspace, slides),
-            *jobs_of(workspace, editor.named),
-            *unpacked_images_of(workspace, editor.named),
-        ]
-        self._remote: list[RemoteEdit] = []
-        self.outage: str | None = None
-        """Why the tracking server couldn't be purged."""
-        if shared_uri():
-            try:
-                self._remote = remote_edits(workspace, editor, sets)
-            except (EigenslideError, OSError) as error:
-                self.outage = str(error)
-
-    def __bool__(self) -> bool:
-        return bool(self._edits or self._removals or any(edit.is_ours for edit in self._remote))
-
-    @property
-    def foreign_runs(self) -> list[str]:
-        """Runs on the tracking server that use the same ids, but another store or feature set."""
-        return sorted({edit.run_id for edit in self._remote if not edit.is_ours})
-
-    def erase(self) -> tuple[list[str], list[str]]:
-        """The files that were rewritten, and those that were removed."""
-        root = self._workspace.root
-        for file, content in self._edits.items():
-            write_file(str(file), content)
-        for path in self._removals:
-            if path.is_dir():
-                shutil.rmtree(path)
-            else:
-                path.unlink(missing_ok=True)
-        # A write that was killed leaves its content under a name that says nothing.
-        for folder in OWN_FOLDERS:
-            for file in (root / folder).rglob(".*.partial"):
-                file.unlink(missing_ok=True)
-        clean_database(self._workspace, self._editor.named)
-        rewritten = list(map(str, self._edits))
-        if ours := [edit for edit in self._remote if edit.is_ours]:
-            try:
-                upload(self._workspace, ours)
-                rewritten += [f"runs:/{edit.run_id}/{edit.name}" for edit in ours]
-            except (EigenslideError, OSError) as error:
-                self.outage = str(error)
-        return rewritten, list(map(str, self._removals))

@@ -11,7 +11,7 @@ from timm.models import group_parameters
 from torch import Tensor, nn
 
 from eigenslide.core.locations import read_file, write_file
-from eigenslide.pipelines.encoders.build import TileNetwork
+from eigenslide.pipelines.encoders.network import TileNetwork
 
 
 class TileClassifier(nn.Module):

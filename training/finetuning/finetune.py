@@ -22,15 +22,15 @@ from eigenslide.pipelines.embed import (
     tiling_of,
 )
 from eigenslide.pipelines.embedding.planner import Todo, plan_slide, select
-from eigenslide.pipelines.embedding.work import Target, TileRun, blame
+from eigenslide.pipelines.embedding.work import Target, TileRun, classify_failure
 from eigenslide.pipelines.encoders import encoder_for, resolve_encoder
 from eigenslide.pipelines.encoders import finetuned as places
 from eigenslide.pipelines.encoders.finetuned import (
-    FILE_NAME,
     PROBABILITIES,
-    joined,
+    WEIGHTS_FILE,
+    join_states,
     metadata_of,
-    packed,
+    pack_heads,
 )
 from eigenslide.pipelines.runtime.cluster import (
     connected,
@@ -83,7 +83,7 @@ def _plan(todos: Sequence[Todo], tiling: Tiling) -> list[Planned]:
         try:
             piece, _ = plan_slide(source, record, tiling)
         except Exception as error:
-            planned.append((blame(record, error), None))
+            planned.append((classify_failure(record, error), None))
         else:
             state = "done" if len(piece.run) else "no tissue"
             planned.append((piece.record.model_copy(update={"state": state}), piece.run))
@@ -111,10 +111,12 @@ def save_encoder(job: Job, memory: Folds, folder: str) -> list[FoldHistory]:
         {k.removeprefix(_BACKBONE): v for k, v in each.items() if k.startswith(_BACKBONE)}
         for each in kept
     ]
-    state = {name: weight.contiguous().clone() for name, weight in joined(frozen, trained).items()}
-    folds = memory.model_copy(update={"heads": packed(heads)})
+    state = {
+        name: weight.contiguous().clone() for name, weight in join_states(frozen, trained).items()
+    }
+    folds = memory.model_copy(update={"heads": pack_heads(heads)})
     encoding = job.backbone.model_copy(update={"folds": folds})
-    write_file(f"{folder}/{FILE_NAME}", save(state, metadata_of(encoding)))
+    write_file(f"{folder}/{WEIGHTS_FILE}", save(state, metadata_of(encoding)))
     history = [
         FoldHistory(
             training_patients=job.training[fold].sum(),

@@ -5,7 +5,8 @@ from dataclasses import dataclass, fields, replace
 
 from eigenslide.core.arrays import Array
 from eigenslide.core.errors import InputError
-from eigenslide.pipelines.encoders.build import TileNetwork, build_network
+from eigenslide.pipelines.encoders.build import build_network
+from eigenslide.pipelines.encoders.network import TileNetwork
 from eigenslide.pipelines.runtime.cluster import Node
 from eigenslide.store.recipe import Encoding
 from eigenslide.training.aggregators.neural import Precision

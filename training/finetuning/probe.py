@@ -14,14 +14,14 @@ from eigenslide.core.settings import verb
 from eigenslide.pipelines.encoders.finetuned import (
     first_kept_class,
     heads_of,
-    packed,
+    pack_heads,
     probabilities_name,
     tile_probabilities,
 )
 from eigenslide.store import layout
 from eigenslide.store.feature_set import FeatureSet
 from eigenslide.store.feature_store import FeatureStore, check_name
-from eigenslide.store.ingest import Offer, Slide, ingest
+from eigenslide.store.ingest import ImportSource, SlideFeatures, ingest
 from eigenslide.store.layout import IngestReport, SlideRecord
 from eigenslide.store.recipe import Folds, Recipe
 from eigenslide.training.aggregators.pooling import MeanPooling, PoolingSettings
@@ -42,11 +42,11 @@ def store_probabilities(features: FeatureSet, folds: Folds, name: str) -> Ingest
     blocks = features.recipe.width // features.recipe.fold_width
     classify = partial(tile_probabilities, heads=heads_of(folds), blocks=blocks)
 
-    def read(record: SlideRecord) -> Slide:
+    def read(record: SlideRecord) -> SlideFeatures:
         if not record.tiles:
-            return Slide(record, np.empty((0, recipe.width)), np.empty((0, 2), np.int32))
+            return SlideFeatures(record, np.empty((0, recipe.width)), np.empty((0, 2), np.int32))
         bag = narrowed_bag(features, [record.slide_id], classify)
-        return Slide(record, bag.features, bag.coords)
+        return SlideFeatures(record, bag.features, bag.coords)
 
     # A slide is done again when its stamp changes, and vectors may change under the source's own.
     records = [
@@ -55,7 +55,7 @@ def store_probabilities(features: FeatureSet, folds: Folds, name: str) -> Ingest
         if record.state != "failed"
     ]
     known = {record.slide_id: record for record in target.slides()}
-    return ingest(Offer(recipe, records, read), target, known, may_move=True)
+    return ingest(ImportSource(recipe, records, read), target, known, may_move=True)
 
 
 def _recipe(source: Recipe, folds: Folds) -> Recipe:
@@ -91,7 +91,7 @@ def probe(settings: ProbeSettings) -> ProbeReport:
         )
     seen, folds = divide(read_cohort(settings.labels, settings), features, settings, notes)
     memory = remember(seen, folds)
-    heads = packed(_fit_heads(features, seen, folds, settings))
+    heads = pack_heads(_fit_heads(features, seen, folds, settings))
     fitted = memory.model_copy(update={"heads": heads})
     if out in store.names() and store.open(out).recipe.folds != fitted:
         raise InputError(f"feature set {out!r} holds something else; pass another name as --out")

@@ -70,7 +70,7 @@ def mlflow_client(workspace: Workspace) -> Iterator["MlflowClient"]:
             # Two jobs that start at once would both create the tables.
             with FileLock(workspace.root / f".{DATABASE}.lock"):
                 client = MlflowClient(uri, uri)
-                _follow_move(workspace.root)
+                _follow_move(client, workspace.root)
         yield client
     except (MlflowException, SQLAlchemyError, sqlite3.Error) as error:
         where = "MLFLOW_TRACKING_URI" if shared_uri() else str(workspace.root / DATABASE)
@@ -83,17 +83,23 @@ def mlflow_client(workspace: Workspace) -> Iterator["MlflowClient"]:
             logger.setLevel(level)
 
 
-def _follow_move(root: Path) -> None:
+def _follow_move(client: "MlflowClient", root: Path) -> None:
+    experiment, here = client.get_experiment_by_name(EXPERIMENT), (root / ARTIFACTS).as_uri()
+    if experiment and experiment.artifact_location != here:
+        _rewrite_paths(root / DATABASE, old=experiment.artifact_location, new=here)
+
+
+def _rewrite_paths(file: Path, *, old: str, new: str) -> None:
     """MLflow stores absolute paths, and has no call to change them when a workspace moves."""
-    new = (root / ARTIFACTS).as_uri()
-    with closing(sqlite3.connect(root / DATABASE, timeout=60)) as database, database:
-        stated = (
-            "SELECT artifact_location FROM experiments WHERE name = ? AND artifact_location != ?"
-        )
-        for (old,) in database.execute(stated, (EXPERIMENT, new)).fetchall():
-            for table, column in _PATH_COLUMNS:
-                database.execute(
-                    f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
-                    f"WHERE substr({column}, 1, length(:old)) = :old",
-                    {"old": old, "new": new},
+    with closing(sqlite3.connect(file, timeout=60)) as database, database:
+        for table, column in _PATH_COLUMNS:
+            if (column,) not in database.execute("SELECT name FROM pragma_table_info(?)", [table]):
+                raise JobError(
+                    f"can't follow the move of {file}, as this MLflow has no {table}.{column}; "
+                    "move the workspace back, or upgrade eigenslide"
                 )
+            database.execute(
+                f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
+                f"WHERE substr({column}, 1, length(:old)) = :old",
+                {"old": old, "new": new},
+            )

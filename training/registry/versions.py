@@ -7,7 +7,7 @@ from pathlib import Path
 from eigenslide.core.errors import InputError
 from eigenslide.core.locations import is_remote
 from eigenslide.core.settings import Frozen, Workspace, verb
-from eigenslide.pipelines.encoders.fidelity import PIXELS
+from eigenslide.pipelines.encoders.resolve import PIXELS
 from eigenslide.pipelines.encoders.weights import copy_weights
 from eigenslide.store.feature_store import FeatureStore
 from eigenslide.training.evaluation.scores import METRICS

@@ -19,13 +19,12 @@ from eigenslide.core.settings import (
     verb,
 )
 from eigenslide.pipelines.embed import EmbedReport, embed, feature_set_names, find_slides
-from eigenslide.pipelines.embedding.estimate import Forecast, forecast
+from eigenslide.pipelines.embedding.estimate import CostEstimate, estimate_cost
 from eigenslide.pipelines.runtime.cluster import connected
 from eigenslide.pipelines.settings import EmbedSettings, RecipeSettings
 from eigenslide.pipelines.sources import Sources
 from eigenslide.store.feature_store import FeatureStore
-from eigenslide.store.layout import Failure, SlideRecord
-from eigenslide.store.sidecars import regrouped
+from eigenslide.store.layout import Failure, SlideRecord, regrouped
 from eigenslide.store.upkeep.settings import ReportSettings
 from eigenslide.training.data.cohort import read_cohort
 from eigenslide.training.data.dataset import NO_LABEL, NO_SLIDE, Notes, Sample, checked_sample
@@ -38,7 +37,7 @@ from eigenslide.training.tune import tune
 from eigenslide.training.tuning.results import TuneReport
 from eigenslide.training.tuning.spec import decision_rule
 
-SECTIONS = {"embed": EmbedSettings, "tune": TuneSettings}
+_SECTIONS = {"embed": EmbedSettings, "tune": TuneSettings}
 MAX_STUDY_BYTES = 100_000
 
 
@@ -90,17 +89,19 @@ def read_study(location: str, where: WorkspaceSettings) -> Study:
     shared = {"workspace": where.workspace, "store": where.store}
     values: dict[str, dict[str, Any]] = {
         name: _section(sections.get(name), name, declared, path) | shared
-        for name, declared in SECTIONS.items()
+        for name, declared in _SECTIONS.items()
     }
     if slide_table := values["tune"].get("slide_table"):
         values["embed"].setdefault("slide_table", slide_table)
     section = "embed"
     try:
         # A bare word may name a hub model or a local file, and only the disk can say which.
-        embed = validated(EmbedSettings, **values["embed"] | _local_encoders(values["embed"], path))
-        values["tune"].setdefault("features", feature_set_names(embed)[0])
+        embedding = validated(
+            EmbedSettings, **values["embed"] | _local_encoders(values["embed"], path)
+        )
+        values["tune"].setdefault("features", feature_set_names(embedding)[0])
         section = "tune"
-        return Study(embed, validated(TuneSettings, **values["tune"]))
+        return Study(embedding, validated(TuneSettings, **values["tune"]))
     except InputError as error:
         raise InputError(f"{path}, under {section}: {error}") from None
 
@@ -122,7 +123,7 @@ def _load(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(sections, dict):
         raise InputError(f"{path} needs the sections embed and tune; see `eigenslide init`")
-    if unknown := sections.keys() - SECTIONS.keys():
+    if unknown := sections.keys() - _SECTIONS.keys():
         raise InputError(
             f"{path} has the sections embed and tune, and no {some_of(sorted(unknown))}"
         )
@@ -171,7 +172,7 @@ class StudyReport(Frozen):
 def run(settings: RunSettings) -> StudyReport:
     """Embed, tune and register. Slides that fail are left out of the search, and listed."""
     study = read_study(settings.study, settings)
-    check_labels(study, find_slides(study.embed.source, study.embed, tile_px=study.embed.tile_px))
+    _check_labels(study, find_slides(study.embed.source, study.embed, tile_px=study.embed.tile_px))
     with connected():
         embedded = embed(**values_of(study.embed, EmbedSettings))
         quality = None
@@ -181,7 +182,7 @@ def run(settings: RunSettings) -> StudyReport:
     return StudyReport(embed=embedded, tune=tuned, quality_report=quality)
 
 
-def check_labels(study: Study, sources: Sources) -> Sample:
+def _check_labels(study: Study, sources: Sources) -> Sample:
     """Refuse now what `tune` would refuse of the table after days of embedding."""
     settings, notes, store = study.tune, Notes(quiet=True), FeatureStore.of(study.tune)
     check_name(settings.model)
@@ -217,7 +218,7 @@ class LabelCheck(Frozen):
 
 
 class CheckReport(Frozen):
-    embed: Forecast
+    embed: CostEstimate
     tune: LabelCheck | None = None
 
     @property
@@ -230,18 +231,18 @@ def check(settings: CheckSettings) -> CheckReport:
     """Find what would fail, and estimate tiles, storage and time. Nothing is stored."""
     if PurePath(settings.study).suffix.lower() not in (".yaml", ".yml"):
         sources = find_slides(settings.study, settings, tile_px=settings.tile_px)
-        return CheckReport(embed=forecast(sources, settings))
+        return CheckReport(embed=estimate_cost(sources, settings))
     _refuse_flags(settings)
     study = read_study(settings.study, settings)
     sources = find_slides(study.embed.source, study.embed, tile_px=study.embed.tile_px)
-    cohort = check_labels(study, sources).cohort
+    cohort = _check_labels(study, sources).cohort
     labels = LabelCheck(
         patients=len(cohort),
         classes=cohort.class_counts(),
         without_slides=[patient for patient, why in cohort.excluded.items() if why == NO_SLIDE],
         without_label=[patient for patient, why in cohort.excluded.items() if why == NO_LABEL],
     )
-    return CheckReport(embed=forecast(sources, study.embed), tune=labels)
+    return CheckReport(embed=estimate_cost(sources, study.embed), tune=labels)
 
 
 def _refuse_flags(settings: CheckSettings) -> None:
