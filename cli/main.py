@@ -147,9 +147,11 @@ def _parameters_of(declared: Any) -> Iterator[Parameter]:
         if not info.kw_only:
             text: Any = list[str] | None if get_origin(kind) in (tuple, dict) else str | None
             annotation: Any = Annotated[text, typer.Argument(help=summary, metavar=name.upper())]
+        elif kind is bool and info.default is False:
+            annotation = Annotated[bool | None, typer.Option(flag, help=summary)]
         elif kind is bool:
-            switch = f"{flag}/--no-{flag[2:]}" if info.default is not False else flag
-            annotation = Annotated[list[bool] | None, typer.Option(switch, help=summary)]
+            option = typer.Option(f"{flag}/--no-{flag[2:]}", help=summary)
+            annotation = Annotated[list[bool] | None, option]
         else:
             summary += f"  [default: {default}]" if (default := default_of(info)) else ""
             option = typer.Option(flag, help=summary, metavar=metavar_of(info))
@@ -167,7 +169,7 @@ def _values_from(flags: dict[str, Any], declared: Any) -> dict[str, Any]:
         flag, shape = flag_of(name), get_origin(_bare(info.annotation))
         if shape is dict:
             values[name] = _pairs(flag, values[name])
-        elif shape is not tuple and info.kw_only:
+        elif shape is not tuple and info.kw_only and isinstance(values[name], list):
             values[name] = given_once((flag, value) for value in values[name])[flag]
     return values
 

@@ -12,17 +12,9 @@ from eigenslide.core.settings import Frozen, verb
 from eigenslide.pipelines.embedding.job import Assembler, run_job
 from eigenslide.pipelines.embedding.planner import Todo, select
 from eigenslide.pipelines.embedding.work import Target
-from eigenslide.pipelines.encoders import (
-    RECOMMENDED,
-    EncoderSpec,
-    resolve_encoder,
-)
+from eigenslide.pipelines.encoders import RECOMMENDED, EncoderSpec, resolve_encoder
 from eigenslide.pipelines.runtime.cluster import connected
-from eigenslide.pipelines.settings import (
-    EmbedSettings,
-    RecipeSettings,
-    SlideSettings,
-)
+from eigenslide.pipelines.settings import EmbedSettings, RecipeSettings, SlideSettings
 from eigenslide.pipelines.sources import Sources, discover
 from eigenslide.pipelines.sources.discovery import without_erased
 from eigenslide.store.erased import Admission

@@ -15,10 +15,7 @@ from numpy.typing import NDArray
 from pyarrow.fs import FileType
 
 from eigenslide.core.errors import InputError, JobError, SlideError, some_of, storage_errors
-from eigenslide.core.identifiers import (
-    patient_id_of,
-    tcga_barcode,
-)
+from eigenslide.core.identifiers import patient_id_of, tcga_barcode
 from eigenslide.core.locations import filesystem
 from eigenslide.core.progress import track
 from eigenslide.store.feature_set import FeatureSet, Staged

@@ -15,11 +15,7 @@ from eigenslide.core.errors import EigenslideError, InputError, SlideError, some
 from eigenslide.core.identifiers import tcga_barcode
 from eigenslide.core.locations import write_file
 from eigenslide.core.slide_table import SlideTable
-from eigenslide.pipelines.embedding.planner import (
-    max_batch_tiles,
-    min_batch_tiles,
-    plan_slide,
-)
+from eigenslide.pipelines.embedding.planner import max_batch_tiles, min_batch_tiles, plan_slide
 from eigenslide.pipelines.embedding.work import SlideChunk, checked_slide
 from eigenslide.pipelines.embedding.worker import Clock, SlideEncoder
 from eigenslide.pipelines.encoders import encoder_for

@@ -8,10 +8,7 @@ import lance
 from lance.commit import CommitConflictError
 
 from eigenslide.core.errors import InputError, some_of
-from eigenslide.core.locations import (
-    list_files,
-    remove_folder,
-)
+from eigenslide.core.locations import list_files, remove_folder
 from eigenslide.core.settings import Frozen, verb
 from eigenslide.store.feature_set import FeatureSet
 from eigenslide.store.feature_store import FeatureStore

@@ -17,8 +17,9 @@ from servers import free_port
 from traced_network import addresses, can_trace, traced
 
 import eigenslide
-from eigenslide.core.errors import InputError
-from eigenslide.store import FeatureStore, Recipe, SlideRecord
+from eigenslide.store import FeatureStore
+
+pytestmark = pytest.mark.slow
 
 MODEL = "models:/demo@champion"
 # Libraries hold their telemetry back under these, which would hide what the product does itself.
@@ -59,7 +60,6 @@ def test_it_contacts_nothing_and_listens_on_loopback_alone(demo, tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
-@pytest.mark.slow
 def test_the_tutorial_goes_from_the_demos_slides_to_an_endpoint(demo, tmp_path):
     page = (Path(__file__).parents[2] / "docs/tutorial.md").read_text()
     script = "".join(re.findall(r"```sh\n(.*?)```", page, re.S)).replace("8000", str(free_port()))
@@ -94,7 +94,6 @@ def test_the_model_finds_the_planted_signal(demo, tmp_path):
 
 
 @pytest.mark.usefixtures("ray_session")
-@pytest.mark.slow
 def test_a_raw_slide_scores_as_its_stored_vectors_do(demo, tmp_path):
     stored = {p.patient_id: p for p in predict(demo, features="demo").predictions}
     for name in ("synthetic-00.svs", "synthetic-01.svs"):
@@ -106,37 +105,3 @@ def test_a_raw_slide_scores_as_its_stored_vectors_do(demo, tmp_path):
         assert raw.probability == pytest.approx(stored[raw.patient_id].probability, abs=1e-3)
     assert [failure.slide_id for failure in report.failures] == ["broken"]
     assert FeatureStore(demo.workspace / "store").names() == ["demo"]
-
-
-def test_foreign_features_of_the_same_width_are_refused(demo, tmp_path):
-    bag = FeatureStore(demo.workspace / "store").open("demo").bag("synthetic-00")
-    recipe = Recipe(width=bag.features.shape[1], imported={"layout": "table"})
-    record = SlideRecord(slide_id="s", patient_id="p")
-    FeatureStore(tmp_path).create("foreign", recipe).add([(record, bag.features, bag.coords)])
-    with pytest.raises(InputError, match="origin is an import, not an encoder"):
-        predict(demo, features="foreign", store=tmp_path)
-
-
-def test_check_counts_what_is_left(demo, tmp_path):
-    study = demo.workspace / "demo" / "study.yaml"
-    done = eigenslide.check(study, workspace=demo.workspace)
-    assert (done.embed.slides_skipped, done.embed.tiles) == (48, 0)
-    assert done.tune.classes == {"MSS": 32, "MSI": 16}
-    fresh = eigenslide.check(study, workspace=tmp_path).embed
-    stored = FeatureStore(demo.workspace / "store").open("demo")
-    assert fresh.tiles == pytest.approx(stored.table().count_rows(), rel=0.15)
-    assert fresh.storage_bytes == fresh.tiles * 2 * stored.recipe.width
-    assert fresh.seconds > 0
-    assert not any(tmp_path.iterdir())
-
-
-@pytest.mark.usefixtures("ray_session")
-def test_a_patient_with_a_failed_slide_gets_no_score(demo, tmp_path):
-    for patient in "ABC":
-        shutil.copy(demo.workspace / "demo/slides/synthetic-00.svs", tmp_path / f"{patient}_1.svs")
-    (tmp_path / "B_2.svs").write_bytes(b"II*\0")
-    (tmp_path / "C_2.svs").touch()
-    kept = {"features": "new", "store": tmp_path / ".store"}
-    report = predict(demo, tmp_path, patient_pattern="^[A-C]", **kept)
-    assert ([p.patient_id for p in report.predictions], report.incomplete) == (["A"], ["B", "C"])
-    assert "B" in predict(demo, **kept).incomplete

@@ -5,29 +5,44 @@ import subprocess
 import time
 
 import pytest
-from command_line import COMMAND, run_command, run_json
-from typer.testing import CliRunner
+from command_line import COMMAND, invoke, run_command, run_json
 
 import eigenslide
 from eigenslide.cli.commands import COMMANDS
-from eigenslide.cli.main import build_app
+from eigenslide.core.errors import JobError
 from eigenslide.core.settings import fields_of
 from eigenslide.pipelines.slides import write_synthetic_slide
 from eigenslide.store import FeatureStore
 
+HEAVY = {"torch", "ray", "mlflow", "openvino", "matplotlib", "sklearn"}
 
-def test_help_loads_no_heavy_library(tmp_path):
-    imports = run_command("--help", cwd=tmp_path, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
-    loaded = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+
+@pytest.mark.parametrize(
+    ("words", "also_absent"),
+    [
+        ("--help", {"numpy", "pyarrow", "lance"}),
+        ("init", {"lance"}),
+        ("encoders", {"lance", "scipy"}),
+        ("store list", {"scipy"}),
+        ("import tiles.csv --features a", {"scipy"}),
+        ("cohort labels.csv --target y", {"lance"}),
+    ],
+)
+def test_a_light_command_loads_no_heavy_library(tmp_path, words, also_absent):
+    (tmp_path / "tiles.csv").write_text("patient_id,probability\na,0.5\n")
+    (tmp_path / "labels.csv").write_text("patient_id,y\na,0\nb,1\n")
+    finished = run_command(*words.split(), cwd=tmp_path, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert finished.returncode == 0
+    loaded = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
     assert "typer" in loaded
-    assert not loaded & {"numpy", "pyarrow", "torch", "ray", "mlflow", "lance"}
+    assert not loaded & (HEAVY | also_absent)
 
 
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.name)
 def test_each_command_is_a_python_verb_with_help_for_every_flag(command):
     assert callable(getattr(eigenslide, command.function))
     assert all(info.description for info in fields_of(command.settings).values())
-    shown = CliRunner().invoke(build_app(), [*command.name.split(), "--help"]).output
+    shown = invoke(*command.name.split(), "--help", cwd=".").output
     assert "--workspace" in shown
     assert "--json" in shown
 
@@ -41,8 +56,7 @@ def test_each_command_is_a_python_verb_with_help_for_every_flag(command):
     ],
 )
 def test_bad_input_exits_with_2_and_one_line(tmp_path, arguments, cause):
-    finished = run_command(*arguments, "--json", cwd=tmp_path)
-    assert finished.returncode == 2
+    finished = invoke(*arguments, "--json", cwd=tmp_path, status=2)
     assert finished.stderr.count("\n") == 1
     assert cause in json.loads(finished.stdout)["error"]
     assert not any(tmp_path.iterdir())
@@ -61,11 +75,27 @@ def test_bad_input_exits_with_2_and_one_line(tmp_path, arguments, cause):
 )
 def test_a_repeated_flag_loses_no_value(tmp_path, flags, cause):
     words = f"tune --features f --labels t.csv --model m --target a {flags}".split()
-    finished = run_command(*words, cwd=tmp_path)
-    assert finished.returncode == 2
+    finished = invoke(*words, cwd=tmp_path, status=2)
     assert cause in finished.stderr
 
 
+@pytest.mark.parametrize(
+    ("error", "status", "said"),
+    [
+        (KeyboardInterrupt(), 130, "again to resume"),
+        (JobError("the cluster failed"), 3, "the cluster failed"),
+        (OSError("no space"), 3, "Finished work is kept"),
+    ],
+)
+def test_a_stopped_job_has_a_status_of_its_own(tmp_path, monkeypatch, error, status, said):
+    def stop(**_):
+        raise error
+
+    monkeypatch.setattr(eigenslide, "store_list", stop)
+    assert said in invoke("store", "list", cwd=tmp_path, status=status).stderr
+
+
+@pytest.mark.slow
 def test_ctrl_c_stops_cleanly_and_the_rerun_resumes(tmp_path, tiny_encoder):
     (tmp_path / "slides").mkdir()
     write_synthetic_slide(tmp_path / "slide.svs", seed=0, planted=False)

@@ -14,7 +14,7 @@ def no_real_account(monkeypatch):
 
 @pytest.fixture(scope="session")
 def slides(tmp_path_factory):
-    """Every fifth slide is large enough to be cut into pieces."""
+    """Every fifth slide is large enough to be cut into chunks."""
     folder = tmp_path_factory.mktemp("cohort") / "slides"
     folder.mkdir()
     for number in range(SLIDES):

@@ -19,6 +19,7 @@ from embedding_runs import (
     Job,
     assert_complete,
     differing,
+    has_committed,
     rows_by_slide,
     table_files,
 )
@@ -26,6 +27,8 @@ from servers import RayCluster, S3Server, can_mount, mlflow_server
 from tuning_cohorts import shifted_bags, write_cohort, write_table
 
 from eigenslide.store import FeatureStore
+
+pytestmark = pytest.mark.slow
 
 KILLS = int(os.environ.get("EIGENSLIDE_TEST_KILLS", "2"))
 
@@ -65,7 +68,6 @@ def drive(lab, program, *arguments):
     return json.loads(printed.splitlines()[-1])
 
 
-@pytest.mark.slow
 def test_a_study_runs_on_s3_and_mlflow_and_others_take_it_up(lab, slides, tiny_encoder, clean):
     s3, folder = lab.s3, lab.private
     ids = sorted(clean)
@@ -102,8 +104,8 @@ def test_a_study_runs_on_s3_and_mlflow_and_others_take_it_up(lab, slides, tiny_e
 
 REFUSALS = """
 import json, sys, eigenslide
-from eigenslide.pipelines.cluster import connected
-from eigenslide.store.errors import InputError
+from eigenslide.pipelines.runtime.cluster import connected
+from eigenslide.core.errors import InputError
 
 said = []
 with connected():
@@ -148,7 +150,9 @@ def test_a_driver_killed_at_any_moment_leaves_slides_whole_or_absent(start, clea
         if len(rows) > SLIDES // 2:
             features = FeatureStore(tmp_path).open("set")
             features.delete(set(chance.sample(sorted(rows), len(rows) - SLIDES // 4)))
-        job = start(tmp_path, "--actors=1")
+        committed, job = rows_by_slide(tmp_path), start(tmp_path, "--actors=1")
+        if kill == 0:
+            job.reach(lambda: has_committed(tmp_path))
         if kill % 10 == 9:
             time.sleep(chance.uniform(0, 5))
         else:
@@ -161,6 +165,8 @@ def test_a_driver_killed_at_any_moment_leaves_slides_whole_or_absent(start, clea
         job.ends_with(-signal.SIGKILL)
         rows = rows_by_slide(tmp_path)
         assert not differing(rows, clean)
+        assert rows.keys() >= committed.keys()
+        assert kill or 0 < len(rows) < SLIDES
         print(f"kill {kill + 1} left {len(rows)} slides")
     start(tmp_path).ends_with(0)
     assert_complete(rows_by_slide(tmp_path), clean)
@@ -181,7 +187,6 @@ def test_a_job_outlives_an_actor_and_a_node(lab, start, clean, tmp_path):
     assert_complete(rows_by_slide(tmp_path), clean)
 
 
-@pytest.mark.slow
 def test_three_jobs_that_race_store_each_slide_once(start, clean, tmp_path):
     jobs = [start(tmp_path, "--actors=1", "--json") for _ in range(3)]
     reports = [json.loads(job.ends_with(0).splitlines()[-1]) for job in jobs]
@@ -189,7 +194,6 @@ def test_three_jobs_that_race_store_each_slide_once(start, clean, tmp_path):
     assert_complete(rows_by_slide(tmp_path), clean)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("on_s3", ["store", "slides"])
 def test_an_outage_stops_the_job_and_fails_no_slide(lab, start, slides, clean, tmp_path, on_s3):
     s3 = lab.s3 if on_s3 == "store" else None
@@ -211,9 +215,10 @@ def test_an_outage_stops_the_job_and_fails_no_slide(lab, start, slides, clean, t
 
 STALLS = """
 import json, logging, os, signal, sys, time, eigenslide
-from eigenslide.pipelines.cluster import connected
+from eigenslide.pipelines.runtime.cluster import connected
 from eigenslide.pipelines.embedding import job
-from eigenslide.store import FeatureStore, progress
+from eigenslide.core import progress
+from eigenslide.store import FeatureStore
 
 embed, tune = json.loads(sys.argv[1])
 progress.STALL_S, notes = 0.5, []
@@ -221,10 +226,10 @@ progress.STALL_S, notes = 0.5, []
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 class Stuck(job.Worker):
-    def embed(self, unit):
-        if any(piece.record.slide_id != "s00" for piece in unit.pieces):
+    def embed(self, batch):
+        if any(chunk.record.slide_id != "s00" for chunk in batch.chunks):
             time.sleep(3600)
-        return super().embed(unit)
+        return super().embed(batch)
 
 def interrupted(verb, settings, when):
     class Watcher(logging.Handler):
@@ -259,7 +264,6 @@ print(json.dumps(notes))
 """
 
 
-@pytest.mark.slow
 def test_a_stalled_job_commits_says_why_and_gives_its_cpus_back(
     lab, slides, tiny_encoder, tmp_path
 ):

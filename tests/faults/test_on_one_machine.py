@@ -4,8 +4,16 @@ import os
 import signal
 
 import pytest
-from embedding_runs import Job, assert_complete, differing, rows_by_slide, table_files
+from embedding_runs import (
+    Job,
+    assert_complete,
+    differing,
+    has_committed,
+    rows_by_slide,
+)
 from servers import can_mount, descendants, free_port, in_namespace, is_running, wait_until
+
+pytestmark = pytest.mark.slow
 
 CRAMPED = """
 mount -t tmpfs -o size=64m none /dev/shm && mount -t tmpfs -o size=200k none "$0/disk" || exit 99
@@ -16,7 +24,6 @@ cp -r "$0/disk/store" "$0/roomy" && exit $status
 
 
 @pytest.mark.skipif(not can_mount(), reason="needs mount namespaces")
-@pytest.mark.slow
 def test_a_cramped_machine_works_until_its_disk_is_full(slides, tiny_encoder, clean, tmp_path):
     temp = tmp_path / ("long-" * 30)
     temp.mkdir()
@@ -34,17 +41,18 @@ def test_a_cramped_machine_works_until_its_disk_is_full(slides, tiny_encoder, cl
     assert_complete(rows_by_slide(tmp_path / "roomy"), clean)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGTERM, 130), (signal.SIGKILL, -9)])
 def test_a_stopped_driver_leaves_no_process(slides, tiny_encoder, clean, tmp_path, sent, status):
     job = Job(slides, tiny_encoder, tmp_path)
-    job.reach(lambda: table_files(tmp_path, "data"))
+    job.reach(lambda: has_committed(tmp_path))
     started = descendants(job.process.pid)
     assert len(started) > 3
     job.process.send_signal(sent)
     wait_until(lambda: not any(map(is_running, started)), patience_s=30)
     assert ("again to resume" in job.ends_with(status)) == (sent == signal.SIGTERM)
-    assert not differing(rows_by_slide(tmp_path), clean)
+    rows = rows_by_slide(tmp_path)
+    assert rows
+    assert not differing(rows, clean)
 
 
 def test_an_address_where_nothing_listens_is_reported(slides, tiny_encoder, tmp_path):

@@ -22,7 +22,10 @@ POSTGRES = max(Path("/usr/lib/postgresql").glob("*/bin"), default=None)
 SECRET = secrets.token_hex(16)
 SLIDES = 16
 
-pytestmark = pytest.mark.skipif(not can_isolate(), reason="needs root, ip and namespaces")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not can_isolate(), reason="needs root, ip and namespaces"),
+]
 
 
 def compose_services():
@@ -114,7 +117,6 @@ def test_the_served_model_follows_a_promotion_in_mlflow_on_postgresql(stack):
     wait_until(lambda: stack.ask("http://serve:8080/v1/model")["version"] == 2, every_s=0.5)
 
 
-@pytest.mark.slow
 def test_the_app_answers_under_ray_serve(stack):
     machine, url = stack.machine, "http://127.0.0.1:8000"
     config = yaml.safe_load(kuberay("service")["serveConfigV2"])
@@ -141,7 +143,6 @@ def test_the_app_answers_under_ray_serve(stack):
     assert [answer["probability"] for answer in answers] == pytest.approx(expected, abs=1e-3)
 
 
-@pytest.mark.slow
 def test_the_slurm_script_runs_a_command_on_all_its_nodes(tmp_path, tiny_encoder):
     write_study(tmp_path / "study", tiny_encoder)
     stand_ins = {"scontrol": "printf 'node1\\nnode2\\n'", "srun": 'shift 8; exec "$@"'}

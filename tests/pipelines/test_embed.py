@@ -12,8 +12,7 @@ from safetensors.torch import save_file
 
 import eigenslide
 from eigenslide.core.errors import InputError
-from eigenslide.pipelines.embedding import job
-from eigenslide.pipelines.embedding import planner as placement
+from eigenslide.pipelines.embedding import job, planner
 from eigenslide.pipelines.encoders import write_random_encoder
 from eigenslide.pipelines.slides import write_synthetic_slide
 from eigenslide.store import FeatureStore
@@ -21,13 +20,17 @@ from eigenslide.store import FeatureStore
 pytestmark = pytest.mark.usefixtures("ray_session")
 
 
-@pytest.fixture
-def slides(tmp_path):
-    folder = tmp_path / "slides"
-    folder.mkdir()
+@pytest.fixture(scope="module")
+def originals(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("originals")
     for seed, name in enumerate(["a.svs", "b.SVS"]):
         write_synthetic_slide(folder / name, seed=seed, planted=False)
     return folder
+
+
+@pytest.fixture
+def slides(originals, tmp_path):
+    return shutil.copytree(originals, tmp_path / "slides")
 
 
 @pytest.fixture
@@ -99,7 +102,7 @@ def test_cutting_slides_and_sharing_a_pass_change_no_vector(
 ):
     embed(slides)
     other = write_random_encoder(tmp_path / "other", seed=1)
-    monkeypatch.setattr(placement, "UNIT_TILES_PER_CPU", 4)
+    monkeypatch.setattr(planner, "BATCH_TILES_PER_CPU", 4)
     report = embed(slides, features="both", encoder=[tiny_encoder, other])
     assert report.features == ["both-tiny", "both-other"]
     whole, cut = store.open("set").bag("a"), store.open("both-tiny").bag("a")
@@ -124,14 +127,15 @@ def test_folders_of_tiles_become_bags_by_barcode(embed, store, tmp_path):
     assert len(store.open("set").bag("TCGA-AA-0000")) == 5
 
 
+@pytest.mark.slow
 def test_a_slide_that_kills_its_worker_fails_alone(embed, slides, store, monkeypatch):
     shutil.copy(slides / "a.svs", slides / "c.svs")
 
     class Fragile(job.Worker):
-        def _embed(self, pieces, receipt, clock):
-            if any(piece.record.slide_id == "b" for piece in pieces):
+        def _embed(self, chunks, result, clock):
+            if any(chunk.record.slide_id == "b" for chunk in chunks):
                 os._exit(1)
-            super()._embed(pieces, receipt, clock)
+            super()._embed(chunks, result, clock)
 
     monkeypatch.setattr(job, "Worker", Fragile)
     report = embed(slides)
@@ -139,6 +143,7 @@ def test_a_slide_that_kills_its_worker_fails_alone(embed, slides, store, monkeyp
     assert store.open("set").patients() == ["a", "c"]
 
 
+@pytest.mark.slow
 def test_stored_vectors_are_those_of_plain_timm(embed, store, real_data, tmp_path):
     torch.manual_seed(0)
     model = timm.create_model("test_resnet", num_classes=0).eval()
@@ -170,6 +175,7 @@ def test_a_gpu_that_is_absent_is_refused(embed, slides):
         embed(slides, device="cuda")
 
 
+@pytest.mark.slow
 def test_a_rerun_clears_the_failures_of_downloads_and_links(embed, slides, store, tmp_path):
     (slides / "b.SVS").rename(slides / "b.svs.partial")
     (slides / "more").symlink_to(tmp_path / "disk")

@@ -1,10 +1,10 @@
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
 from tuning_cohorts import tune_here, write_table
 
 import eigenslide
-from eigenslide.pipelines.runtime.cluster import connected
 from eigenslide.pipelines.slides import write_synthetic_slide
 
 SMALL = {"hidden": 16, "gate": 8, "epochs": 8, "learning_rate": 0.01}
@@ -17,9 +17,9 @@ FAMILIES = {
 }
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def lab(tmp_path_factory, private_cache, tiny_encoder):
-    """Synthetic slides, embedded, with a model of each family named after its aggregator."""
+    """Synthetic slides, embedded. `lab.model(family)` gives a champion, trained at first use."""
     root = tmp_path_factory.mktemp("lab")
     (slides := root / "slides").mkdir()
     planted = {
@@ -28,24 +28,23 @@ def lab(tmp_path_factory, private_cache, tiny_encoder):
     }
     write_table(root / "y.csv", patient_id=list(planted), y=[n % 2 for n in range(16)])
     cohort = {"workspace": root, "labels": root / "y.csv", "target": "y", "folds": 2}
-    with connected():
-        eigenslide.embed(slides, features="vectors", encoder=tiny_encoder, workspace=root)
-        eigenslide.embed(
-            slides, features="pixels", encoder="pixels", tile_px=32, mpp=4, workspace=root
-        )
-        probed = eigenslide.probe(features="vectors", **cohort).features[0]
-        reports = {
-            name: tune_here(
-                cohort,
-                features=probed if features == "probabilities" else features,
-                model=name,
-                aggregator=name,
-                set=settings,
-                bootstraps=50,
-                report=name == "mean",
+    eigenslide.embed(slides, features="vectors", encoder=tiny_encoder, workspace=root)
+
+    def tune(family, **options):
+        features, values = FAMILIES[family]
+        if features == "probabilities":
+            features = eigenslide.probe(features="vectors", **cohort).features[0]
+        elif features == "pixels":
+            eigenslide.embed(
+                slides, features="pixels", encoder="pixels", tile_px=32, mpp=4, workspace=root
             )
-            for name, (features, settings) in FAMILIES.items()
-        }
-        for name in (name for name, report in reports.items() if report.alias != "champion"):
-            eigenslide.models_promote(name, force=True, workspace=root)
-        yield SimpleNamespace(root=root, slides=slides, planted=planted, reports=reports)
+        chosen = {"features": features, "model": family, "aggregator": family, "set": values}
+        return tune_here(cohort, bootstraps=50, **chosen | options)
+
+    @cache
+    def model(family):
+        if tune(family).alias != "champion":
+            eigenslide.models_promote(family, force=True, workspace=root)
+        return f"models:/{family}@champion"
+
+    return SimpleNamespace(root=root, slides=slides, planted=planted, tune=tune, model=model)

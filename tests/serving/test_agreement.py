@@ -11,9 +11,19 @@ import eigenslide
 from eigenslide.store import FeatureStore
 
 
-@pytest.mark.parametrize("family", ["mean", "anchored", "abmil", "mag", "idh1"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "mean",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("anchored", "abmil", "mag", "idh1")
+        ),
+    ],
+)
+@pytest.mark.usefixtures("ray_session")
 def test_the_store_the_slide_http_and_mlflow_agree(lab, family, tmp_path):
-    model, where = f"models:/{family}@champion", {"workspace": lab.root}
+    model, where = lab.model(family), {"workspace": lab.root}
     features = eigenslide.models_list(family, **where).versions[0].lineage["features"]
     stored = eigenslide.predict(model, features=features, **where).predictions
     assert len({each.probability for each in stored}) > 1
@@ -57,7 +67,7 @@ def mlflows_app(folder):
 
 @pytest.mark.slow
 def test_an_export_with_its_encoder_scores_a_slide_with_nothing_else(lab, tiny_encoder, tmp_path):
-    model, where = "models:/mean@champion", {"workspace": lab.root}
+    model, where = lab.model("mean"), {"workspace": lab.root}
     expected = eigenslide.predict(model, features="vectors", **where).predictions[3].probability
     eigenslide.models_export(model, tmp_path / "model", with_encoder=True, **where)
     hidden = shutil.move(tiny_encoder, tmp_path / "hidden")

@@ -45,6 +45,11 @@ def table_files(store, kind):
     return set((store / "set.lance" / kind).glob("*"))
 
 
+def has_committed(store):
+    """The table's first version is the empty one."""
+    return sum(file.suffix == ".manifest" for file in table_files(store, "_versions")) > 1
+
+
 def rows_by_slide(store, s3=None):
     options = s3 and {
         "endpoint": s3.options["endpoint_url"],

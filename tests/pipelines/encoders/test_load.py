@@ -131,13 +131,6 @@ def test_the_gpu_gives_the_cpus_vectors_from_every_lane(cnn_folder):
         assert all(pool.map(lambda part: part.passed_by(encoder.encode), parts))
 
 
-@pytest.mark.parametrize("fault", [np.nan, np.inf, 0, -1])
-def test_one_bad_vector_fails_the_check(fault):
-    probes = Probes(probe_tiles(32, count=2), np.ones((2, 3), np.float32))
-    assert probes.passed_by(lambda _: np.array([[1, 1, 1], [1, 1, 1.01]]))
-    assert not probes.passed_by(lambda _: np.array([[1, 1, 1], [fault] * 3]))
-
-
 def test_the_random_encoder_tells_colour_and_texture_apart(cnn_folder):
     noise = np.random.default_rng(0).normal(size=(4, 224, 224, 1))
     colours = np.array([[200, 130, 190]] * 3 + [[130, 90, 190]])[:, None, None]

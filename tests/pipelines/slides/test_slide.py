@@ -8,7 +8,8 @@ from PIL import Image
 from slide_files import aperio, plan_of, tissue, write_tiff
 
 from eigenslide.core.errors import SlideError
-from eigenslide.pipelines.slides import check_scale, open_slide
+from eigenslide.pipelines.slides import open_slide
+from eigenslide.pipelines.slides.grid import lay_grid
 from eigenslide.store.recipe import Tiling
 
 
@@ -74,7 +75,7 @@ def test_a_plain_images_resolution_is_not_a_pixel_size(tmp_path):
 def test_a_scale_that_cant_work_is_refused(tmp_path, mpp, tiling, reason):
     path = write_tiff(tmp_path / "a.svs", tissue())
     with pytest.raises(SlideError, match=reason), open_slide(path, mpp=mpp) as slide:
-        check_scale(slide, tiling)
+        lay_grid(slide, tiling)
 
 
 @pytest.mark.parametrize("name", ["A.SVS", "a.1.svs", "b.ome.tif", "50% (O'Neil) é.tiff"])

@@ -13,7 +13,7 @@ import eigenslide
 from eigenslide.core.errors import InputError
 from eigenslide.core.locations import write_file
 from eigenslide.pipelines.slides import write_synthetic_slide
-from eigenslide.serving.jobs.records import Job, JobFiles, Order, Pending
+from eigenslide.serving.jobs.records import Job, JobFiles, JobSpec, Pending
 from eigenslide.store import FeatureStore, SlideRecord
 
 GONE = "Zq-771"
@@ -44,11 +44,12 @@ def queue_jobs(root, slides):
         files.finish(Job(id=job_id, state="done", created=now, heatmaps=[slide_id]))
         write_file(files.heatmap(job_id, 0, "png"), b"picture")
     for job_id, named in (("named", (str(slides / "scanB9.svs"),)), ("uploaded", ())):
-        order = Order(slides=named, **options)
+        order = JobSpec(slides=named, **options)
         files.save(Pending(job=Job(id=job_id, created=now), order=order, server="s"))
     write_file(f"{files.uploads('uploaded')}/patient/{GONE}_new.svs", b"slide")
 
 
+@pytest.mark.slow
 def test_a_purge_leaves_a_whole_study_working_and_without_the_patient(
     tmp_path, tiny_encoder, ray_session
 ):
@@ -118,7 +119,9 @@ def test_a_purge_leaves_a_whole_study_working_and_without_the_patient(
     assert eigenslide.embed(slides, **embedding).erased == []
 
 
-@pytest.mark.parametrize("prefix", ["p", "", "=p"])
+@pytest.mark.parametrize(
+    "prefix", ["", *(pytest.param(prefix, marks=pytest.mark.slow) for prefix in ("p", "=p"))]
+)
 def test_patients_with_similar_ids_stay_in_every_table(tmp_path, prefix):
     ids = [f"{prefix}{number}" for number in range(1, 25)]
     options = write_cohort(tmp_path, shifted_bags(LABELS, 5, shift=2), LABELS, ids=ids)

@@ -73,8 +73,10 @@ def test_a_model_of_diagnostic_slides_scores_no_others(tmp_path):
     assert (refused.status_code, "frozen" in refused.text) == (404, True)
 
 
+@pytest.mark.usefixtures("ray_session")
+@pytest.mark.slow
 def test_a_new_slide_joins_the_patients_stored_ones(lab, tmp_path):
-    model, where = "models:/mean@champion", {"workspace": lab.root, "store": tmp_path / "store"}
+    model, where = lab.model("mean"), {"workspace": lab.root, "store": tmp_path / "store"}
     for name, original in {"a/P_1": "s01", "a/Q_1": "s02", "b/P_2": "s03"}.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         shutil.copy(lab.slides / f"{original}.svs", tmp_path / f"{name}.svs")

@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import pytest
+from stored_slides import RECIPE, slide
 
 from eigenslide.core.errors import InputError
-from eigenslide.store import SlideRecord
-from eigenslide.store.ingest import needed
+from eigenslide.store import FeatureStore, SlideRecord, ingest
+from eigenslide.store.ingest import SlideWriter, diff_slides
 
 
 def test_another_batchs_slide_of_the_same_name_replaces_nothing(tmp_path):
@@ -12,7 +15,7 @@ def test_another_batchs_slide_of_the_same_name_replaces_nothing(tmp_path):
 
     def todo(**changes):
         offered = [stored.model_copy(update=changes)]
-        return needed(offered, {"1": stored}, outdated=lambda a, b: a.stamp != b.stamp).todo
+        return diff_slides(offered, {"1": stored}, outdated=lambda a, b: a.stamp != b.stamp).todo
 
     assert todo(stamp="b")
     assert not todo(source="/copy/1.svs")
@@ -26,7 +29,7 @@ def moves(stored, offered, *, replaced=False, **options):
     def records(patients):
         return {s: SlideRecord(slide_id=s, patient_id=p) for s, p in patients.items()}
 
-    need = needed(
+    need = diff_slides(
         records(offered).values(), records(stored), outdated=lambda *_: replaced, **options
     )
     return need.moved | {record.slide_id: record.patient_id for record in need.todo}
@@ -48,3 +51,45 @@ def test_a_slide_may_gain_a_patient_and_keeps_it_when_none_is_stated():
     assert moves({"s": "TCGA-AA-0001-01A"}, {"s": "TCGA-AA-0001"}) == {"s": "TCGA-AA-0001"}
     for guessed in ("s", "TCGA-AA-0001"):
         assert moves({"s": "A"}, {"s": guessed}, patients_stated=False) == {}
+
+
+def blank(slide_id):
+    return SlideRecord(slide_id=slide_id, patient_id="p", state="no tissue")
+
+
+@pytest.mark.parametrize("commit_s", [1, 20])
+def test_slower_commits_come_more_rarely(monkeypatch, commit_s):
+    clock = SimpleNamespace(now=0, time=lambda: clock.now)
+
+    class SlowSet:
+        def commit(self, staged):
+            clock.now += commit_s
+
+    monkeypatch.setattr(ingest, "time", clock)
+    writer = SlideWriter([SlowSet()])
+    for number in range(2000):
+        clock.now += 1
+        writer.add_without_rows([blank(str(number))])
+        writer.commit_if_due()
+    assert 0.05 < writer.committing_s / clock.now < 0.12
+
+
+def test_an_interrupted_writer_commits_each_finished_slide_once(tmp_path):
+    features = FeatureStore(tmp_path).create("set", RECIPE)
+    with pytest.raises(KeyboardInterrupt), SlideWriter([features]) as writer:
+        for tiles in (5, 7):
+            staged = features.stage([features.tiles_of(*slide("a", "ann", tiles=tiles))])
+            writer.add(staged.records, [staged])
+        raise KeyboardInterrupt
+    assert features.table().count_rows() == 7
+
+
+def test_a_failing_commit_does_not_hide_what_stopped_the_job():
+    class FullSet:
+        def commit(self, staged):
+            raise OSError("no space")
+
+    with pytest.raises(KeyboardInterrupt), SlideWriter([FullSet()]) as writer:
+        writer.add_without_rows([blank("a")])
+        raise KeyboardInterrupt
+    assert writer.store_failed

@@ -12,10 +12,10 @@ from eigenslide.store import (
     Recipe,
     SlideRecord,
     TorchBags,
+    adapters,
     bag_table,
     ray_bags,
 )
-from eigenslide.store import adapters as datasets
 
 pytestmark = pytest.mark.filterwarnings("ignore:lance is not fork-safe")
 
@@ -53,7 +53,7 @@ def test_the_table_has_a_row_for_each_patient(features):
         bag_table(features, ["7", "07"])
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_loader_workers_read_the_pinned_version(features, start):
     bags, dataset = bags_of(features), TorchBags(features)
     assert dataset[0]["features"].dtype == torch.float32
@@ -66,7 +66,7 @@ def test_loader_workers_read_the_pinned_version(features, start):
 
 
 def test_a_stuck_worker_says_what_to_do(features, monkeypatch):
-    monkeypatch.setattr(datasets, "FORKED_READ_LIMIT_S", 0.1)
+    monkeypatch.setattr(adapters, "FORKED_READ_LIMIT_S", 0.1)
     monkeypatch.setattr(FeatureSet, "bag", lambda *_: threading.Event().wait())
     loader = DataLoader(TorchBags(features), num_workers=1, multiprocessing_context="fork")
     with pytest.raises(JobError, match="spawn"):

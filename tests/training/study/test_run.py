@@ -5,7 +5,35 @@ import pytest
 import eigenslide
 from eigenslide.core.errors import InputError
 from eigenslide.core.settings import WorkspaceSettings
+from eigenslide.pipelines.slides import write_synthetic_slide
 from eigenslide.training.study.run import read_study
+
+
+def test_flags_beside_a_study_file_are_refused(tmp_path):
+    with pytest.raises(InputError, match="set slide_mpp under embed"):
+        eigenslide.check(tmp_path / "study.yaml", slide_mpp=0.5)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ("x,0 y,1", "no labelled patient has tiles"),
+        ("a,0 b,1", "5 folds need at least 5 training patients"),
+    ],
+)
+def test_run_refuses_a_table_before_it_embeds(tmp_path, tiny_encoder, rows, message):
+    (tmp_path / "slides").mkdir()
+    for name in "ab":
+        write_synthetic_slide(tmp_path / "slides" / f"{name}.svs", seed=0, planted=False)
+    (tmp_path / "y.csv").write_text("\n".join(["id,y", *rows.split()]))
+    (tmp_path / "study.yaml").write_text(
+        f"embed: {{source: slides, features: a, encoder: {tiny_encoder}}}\n"
+        "tune: {labels: y.csv, target: y, model: m}"
+    )
+    with pytest.raises(InputError, match=message):
+        eigenslide.run(tmp_path / "study.yaml", workspace=tmp_path / "w")
+    assert not list(tmp_path.rglob("*.lance"))
+
 
 EMBED = "embed: {source: slides, features: f, encoder: resnet18}\n"
 TUNE = "tune: {labels: s3://bucket/t.csv, target: msi, model: m, positive: [007, no]}\n"

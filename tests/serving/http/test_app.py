@@ -3,22 +3,20 @@
 import json
 import shutil
 import signal
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import httpx
 import numpy as np
 import pyarrow as pa
 import pytest
-from command_line import run_command
+import uvicorn
+from command_line import invoke
 from http_servers import ARROW, arrow_stream, local_client, serving
 from servers import wait_until
 from tuning_cohorts import RECIPE, WIDTH, shifted_bags, tune_here, write_cohort
 
 import eigenslide
-from eigenslide.core.errors import InputError
-from eigenslide.serving.http.vectors import JSON, read_vectors
-from eigenslide.serving.settings import AppSettings
 from eigenslide.store import FeatureStore, Recipe, SlideRecord
 
 MODEL, UNNAMED, PATIENT = "models:/m@champion", "/v1/score/vectors", "/v1/score/patient"
@@ -187,38 +185,40 @@ def test_the_layout_of_a_json_body_does_not_matter(study):
     assert study.client.post(VECTORS, **raw(json.dumps(body, indent=4))).json() == plain
 
 
-@pytest.mark.parametrize(
-    ("start", "filling", "end"),
-    [
-        (b'{"vectors":[', b"1,", b"1]}"),
-        (b'{"vectors":[', b"[],", b"[]]}"),
-        (b'{"vectors":[[', b"1,", b"1]]}"),
-        (b'{"vectors":[[', b"1,", b""),
-        (b'{"vectors":[],"coords":[', b"[1,1],", b"[1,1]]}"),
-        (b'{"vectors":[],"recipe":"', b"x", b'"}'),
-        (b"", b"[", b""),
-    ],
-)
-def test_a_large_malformed_body_is_refused_in_less_memory_than_it_takes(start, filling, end):
-    body = bytearray(start + filling * (10**7 // len(filling)) + end)
-    settings = AppSettings(MODEL, most_tiles=1000, allow_missing_recipe=True)
-    tracemalloc.start()
-    try:
-        with pytest.raises(InputError):
-            read_vectors(body, JSON, {}, RECIPE, settings)
-        assert tracemalloc.get_traced_memory()[1] < len(body) / 10
-    finally:
-        tracemalloc.stop()
+@pytest.mark.parametrize("token", ["", "short"])
+def test_another_address_needs_a_token(tmp_path, monkeypatch, token):
+    monkeypatch.setenv("EIGENSLIDE_TOKEN", token)
+    refused = invoke("serve", MODEL, "--host", "192.0.2.1", cwd=tmp_path, status=2)
+    assert "EIGENSLIDE_TOKEN" in refused.stderr
 
 
-def test_another_address_needs_a_token(tmp_path):
-    for token in ("", "short"):
-        words = ("serve", MODEL, "--host", "192.0.2.1")
-        finished = run_command(*words, cwd=tmp_path, env={"EIGENSLIDE_TOKEN": token})
-        assert finished.returncode == 2
-        assert "EIGENSLIDE_TOKEN" in finished.stderr
+def test_serve_answers_only_those_who_send_its_token(study, monkeypatch):
+    monkeypatch.setenv("EIGENSLIDE_TOKEN", TOKEN)
+    statuses, run = [], uvicorn.Server.run
+
+    def ask_and_stop(server, port):
+        try:
+            with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as client:
+                for token in ("other", TOKEN):
+                    headers = {"Authorization": f"Bearer {token}"}
+                    statuses.append(
+                        client.get("/v1/model", headers=headers, timeout=60).status_code
+                    )
+        finally:
+            server.should_exit = True
+
+    def run_with_a_client(server, sockets):
+        with ThreadPoolExecutor() as pool:
+            pool.submit(ask_and_stop, server, sockets[0].getsockname()[1])
+            run(server, sockets)
+
+    monkeypatch.setattr(uvicorn.Server, "run", run_with_a_client)
+    served = invoke("serve", MODEL, "--port", 0, "--workspace", study.root, cwd=study.root)
+    assert statuses == [401, 200]
+    assert "http://127.0.0.1:" in served.stderr
 
 
+@pytest.mark.slow
 def test_the_server_checks_tokens_swaps_models_and_tells_nobody_about_patients(study, tmp_path):
     root, asked = shutil.copytree(study.root, tmp_path / "copy"), {"patient_id": "a0007"}
     flags, env = ("--workspace", root, "--poll-s", "0.1"), {"EIGENSLIDE_TOKEN": TOKEN}

@@ -17,11 +17,15 @@ from eigenslide.store import SlideRecord
 from eigenslide.training.model.predictor import ScoredSlide
 
 
-@pytest.mark.parametrize("family", ["mean", "anchored", "abmil", "mag"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "mean",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("anchored", "abmil", "mag")),
+    ],
+)
 def test_the_hottest_tiles_lie_on_the_planted_signal(lab, family, tmp_path):
-    result = eigenslide.heatmap(
-        f"models:/{family}/1", patient="s05", out=tmp_path, workspace=lab.root
-    )
+    result = eigenslide.heatmap(lab.model(family), patient="s05", out=tmp_path, workspace=lab.root)
     files, (lesion,) = result.heatmaps[0].files, lab.planted["s05"]
     with Path(files["csv"]).open() as file:
         hottest = [(int(row["x"]), int(row["y"])) for row in csv.DictReader(file)][:6]
@@ -36,8 +40,9 @@ def test_the_hottest_tiles_lie_on_the_planted_signal(lab, family, tmp_path):
     assert dark < np.asarray(Image.open(files["png"]))[:50, :50].mean() - 80
 
 
-def test_the_server_draws_what_the_command_does(lab, tmp_path):
-    model, where = "models:/idh1/1", {"workspace": lab.root}
+@pytest.mark.parametrize("family", ["mean", pytest.param("idh1", marks=pytest.mark.slow)])
+def test_the_server_draws_what_the_command_does(lab, family, tmp_path):
+    model, where = lab.model(family), {"workspace": lab.root}
     (drawn,) = eigenslide.heatmap(model, slide="s02", out=tmp_path, **where).heatmaps
     with local_client(model, **where) as client:
         for kind in ("png", "geojson"):
@@ -84,8 +89,9 @@ def test_geojson_counts_from_the_scanned_area_as_qupath_does():
     assert ring == [[10, 0], [20, 0], [20, 10], [10, 10], [10, 0]]
 
 
+@pytest.mark.slow
 def test_both_reports_show_the_slides_own_pixels(lab):
-    with opened(lab.reports["mean"].report) as page:
+    with opened(lab.tune("mean", model="reported", report=True).report) as page:
         assert page.locator(".tiles img").count() >= 24
     with opened(eigenslide.store_report(features="vectors", workspace=lab.root).report) as page:
         assert page.locator(".masks img").count() == 16

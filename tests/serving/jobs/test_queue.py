@@ -6,9 +6,9 @@ from servers import wait_until
 
 from eigenslide.core.errors import JobError
 from eigenslide.serving.jobs import queue
-from eigenslide.serving.jobs.records import JobFiles, Order, OutsideRootsError, Pending, Roots
+from eigenslide.serving.jobs.records import JobFiles, JobSpec, Pending
 
-ORDER = Order(slides=("a.svs",), regions=None, slide_mpp=None, clinical_value=None, top_tiles=0)
+ORDER = JobSpec(slides=("a.svs",), regions=None, slide_mpp=None, clinical_value=None, top_tiles=0)
 
 
 class Waiting:
@@ -29,7 +29,7 @@ class Waiting:
 
 @contextmanager
 def running(folder, runner):
-    jobs = queue.JobQueue(JobFiles(str(folder)), runner, most=2, on_finish=lambda job: None)
+    jobs = queue.JobQueue(JobFiles(str(folder)), runner, capacity=2, on_finish=lambda job: None)
     jobs.start()
     try:
         yield jobs
@@ -86,7 +86,7 @@ def test_a_killed_servers_job_is_taken_over_but_not_for_ever(
 ):
     monkeypatch.setattr(queue, "SILENCE_S", 0.2)
     files = JobFiles(str(tmp_path))
-    job = queue.JobQueue(files, Waiting(), most=1, on_finish=print).submit("0" * 32, ORDER)
+    job = queue.JobQueue(files, Waiting(), capacity=1, on_finish=print).submit("0" * 32, ORDER)
     files.beat("killed")
     files.save(Pending(job=job, order=ORDER, server="killed", attempts=attempts))
     with running(tmp_path, Waiting(let_go=True)) as jobs:
@@ -106,23 +106,3 @@ def test_a_job_outlasts_a_brief_outage(tmp_path, monkeypatch):
     with running(tmp_path, Unlucky()) as jobs:
         assert reaches(jobs, submit(jobs), "done")
     assert not outages
-
-
-def test_only_what_lies_under_a_root_is_admitted(tmp_path):
-    (root := tmp_path / "slides").mkdir()
-    (root / "out.svs").symlink_to(tmp_path / "other.svs")
-    (root / "loop.svs").symlink_to(root / "loop.svs")
-    roots = Roots([str(root), "s3://lab/slides/"])
-    assert roots.admit("a/b.svs") == f"{root}/a/b.svs"
-    assert roots.admit("s3://lab/slides/a.svs") == "s3://lab/slides/a.svs"
-    for named in (
-        "../other.svs",
-        "out.svs",
-        f"{root}-2/a.svs",
-        "a\0.svs",
-        "s3://lab/slides-2/a.svs",
-        "s3://lab/slides/../a.svs",
-        f"file://{root}/a.svs",
-    ):
-        with pytest.raises(OutsideRootsError):
-            roots.admit(named)

@@ -1,5 +1,9 @@
 import hashlib
+import subprocess
+import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -12,6 +16,7 @@ from eigenslide.core.errors import InputError
 from eigenslide.pipelines.encoders import encoder_for, resolve_encoder
 from eigenslide.pipelines.encoders.build import build_network
 from eigenslide.pipelines.encoders.fidelity import probe_tiles
+from eigenslide.pipelines.encoders.weights import cached_folder, cached_text
 
 COMMIT = "c" * 40
 
@@ -93,3 +98,29 @@ def test_offline_the_advice_on_a_cache_miss_works(hub, cnn_folder, monkeypatch):
     with pytest.raises(InputError, match=r"hf download lab/tiny.*--weights FOLDER"):
         resolve_encoder("lab/tiny")
     assert resolve_encoder("lab/tiny", weights=str(cnn_folder)).width == 64
+
+
+DIES_HALFWAY = """
+import os
+from eigenslide.pipelines.encoders.weights import cached_folder
+cached_folder("test", "killed", lambda folder: ((folder / "half").touch(), os._exit(9)))
+"""
+
+
+def test_callers_at_once_make_it_once():
+    calls = []
+
+    def compute():
+        calls.append(1)
+        time.sleep(0.1)
+        return "made"
+
+    with ThreadPoolExecutor(4) as pool:
+        answers = set(pool.map(lambda _: cached_text("test", "shared", compute), range(4)))
+    assert (answers, calls) == ({"made"}, [1])
+
+
+def test_a_killed_maker_leaves_nothing_that_is_used():
+    assert subprocess.run([sys.executable, "-c", DIES_HALFWAY]).returncode == 9
+    folder = cached_folder("test", "killed", lambda folder: (folder / "whole").touch())
+    assert [file.name for file in folder.iterdir()] == ["whole"]

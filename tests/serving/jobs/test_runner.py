@@ -1,3 +1,4 @@
+import re
 import shutil
 import socket
 import subprocess
@@ -8,9 +9,7 @@ import psutil
 import pytest
 from http_servers import finished, local_client, serving
 from servers import wait_until
-from slide_files import write_tiff
-
-MODEL = "models:/mean@champion"
+from slide_files import corrupt_tile, tissue, write_tiff
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +28,7 @@ def inbox(lab, tmp_path_factory):
 @pytest.fixture(scope="module")
 def client(lab, inbox):
     limits = {"most_tiles": 90, "most_upload_gb": 0.005}
-    with local_client(MODEL, workspace=lab.root, slide_root=inbox, **limits) as client:
+    with local_client(lab.model("mean"), workspace=lab.root, slide_root=inbox, **limits) as client:
         yield client
 
 
@@ -81,6 +80,15 @@ def test_a_given_pixel_size_does_not_overrule_a_slides_own(client):
     assert job["answer"]["tiles"] == stored["tiles"]
 
 
+def test_a_slide_with_too_many_damaged_tiles_fails_by_name(client, inbox):
+    path = write_tiff(inbox / "damaged.tif", tissue(896, 896), compression="jpeg")
+    for x in range(0, 896, 224):
+        for y in (0, 448):
+            corrupt_tile(path, x + 112, y + 112)
+    job = finished(client, client.post("/v1/jobs", json={"slides": ["damaged.tif"]}))
+    assert re.match(r"slide 'damaged': \d+ of its 16 tiles are damaged", job["error"])
+
+
 def test_a_blank_slide_gets_no_score(client):
     answer = finished(client, client.post("/v1/jobs", json={"slides": ["blank.svs"]}))["answer"]
     assert answer["probability"] is None
@@ -101,9 +109,10 @@ def test_what_can_be_refused_at_once_is(lab, client):
     assert "eigenslide_jobs_held 0.0" in client.get("/metrics").text
 
 
+@pytest.mark.slow
 def test_a_real_server_outlives_crashes_hang_ups_restarts_and_fuzzing(lab, inbox, tmp_path):
     flags = ("--workspace", lab.root, "--slide-root", inbox, "--jobs", tmp_path / "jobs")
-    with serving(MODEL, *flags) as client:
+    with serving(lab.model("mean"), *flags) as client:
         accepted = client.post("/v1/jobs", json={"slides": ["a.svs"]})
         server = psutil.Process(client.process.pid)
         readers = wait_until(lambda: [p for p in server.children() if "--pipe" in p.cmdline()])
@@ -122,7 +131,7 @@ def test_a_real_server_outlives_crashes_hang_ups_restarts_and_fuzzing(lab, inbox
         client.process.terminate()
         assert client.process.wait(60) == 0
 
-    with serving(MODEL, *flags) as client:
+    with serving(lab.model("mean"), *flags) as client:
         assert client.get(f"/v1/jobs/{done['id']}").json() == done
         resumed = finished(client, interrupted)
         assert resumed["answer"]["probability"] == done["answer"]["probability"]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import eigenslide
 from eigenslide.core.errors import InputError
 from eigenslide.store import FeatureStore, Recipe, SlideRecord, ingest
-from eigenslide.store.exchange import layouts as places
+from eigenslide.store.exchange import layouts
 from eigenslide.store.recipe import Encoding, Tiling
 
 LAYOUTS = ["clam", "trident", "stamp"]
@@ -216,8 +216,8 @@ def test_micrometres_wait_for_a_pixel_size(bring, export, source, tmp_path):
 def test_any_grid_in_micrometres_comes_back_exactly(steps, tile_um, whole):
     tile_um = round(tile_um, 0 if whole else 3)
     coords = (np.array(steps) * tile_um).astype(np.float32)
-    unit = places.unit_for(coords, tile_um)
-    kept = places.whole(coords.astype(np.float64) / unit)
+    unit = layouts.coords_unit_um(coords, tile_um)
+    kept = layouts.rounded_coords(coords.astype(np.float64) / unit)
     assert np.array_equal((kept * unit).astype(np.float32), coords)
 
 
