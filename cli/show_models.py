@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from eigenslide.cli.show_data import (
-    MOST_LISTED,
+    MAX_LISTED,
     count,
     duration,
     show_embed,
@@ -38,8 +38,9 @@ if TYPE_CHECKING:
     from eigenslide.training.registry.promotion import Promotion
     from eigenslide.training.registry.versions import Exported, Versions
     from eigenslide.training.reproduce.protocol import Reproduction, ResultTable
-    from eigenslide.training.study.demo import DemoReport, Starter
+    from eigenslide.training.study.demo import DemoReport
     from eigenslide.training.study.run import CheckReport, StudyReport
+    from eigenslide.training.study.starter import Starter
     from eigenslide.training.tuning.results import Evaluation, TuneReport
 
 MAX_ROWS = 8
@@ -188,7 +189,7 @@ def _estimate(estimate: Estimate | None) -> str:
 
 
 def show_predictions(report: PredictReport, console: Console) -> None:
-    listed = report.predictions[:MOST_LISTED] if report.out else report.predictions
+    listed = report.predictions[:MAX_LISTED] if report.out else report.predictions
     fields = [*task_class(report.task).answer_fields, "tiles"]
     show_table(
         ("patient", *(name.replace("_", " ") for name in fields)),

@@ -2,7 +2,7 @@ import pytest
 import timm
 import torch
 
-from eigenslide.pipelines.encoders.build import TileNetwork
+from eigenslide.pipelines.encoders.network import TileNetwork
 from eigenslide.training.finetuning.classifier import TileClassifier
 from eigenslide.training.finetuning.job import PRESETS
 

@@ -44,7 +44,12 @@ def test_from_search_to_server(cohort, tmp_path):
     again = eigenslide.evaluate(model, **cohort, out=tmp_path / "scores.csv")
     assert again.correlation == found.test.correlation
 
-    tune_here(cohort, task="counts", aggregator="abmil", set={"epochs": 1, "hidden": 2, "learning_rate": 1e-6})
+    tune_here(
+        cohort,
+        task="counts",
+        aggregator="abmil",
+        set={"epochs": 1, "hidden": 2, "learning_rate": 1e-6},
+    )
     tests = eigenslide.compare("models:/m/1", "models:/m/2", **where).tests
     assert tests[0].first > tests[0].second
     assert 0 < tests[0].p_value < 1

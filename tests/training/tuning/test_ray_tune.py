@@ -1,17 +1,12 @@
 """What a search says of a worker that fails, on real Ray."""
 
-import os
-from pathlib import Path
-
 import numpy as np
-import odd_aggregators
 import pytest
 from command_line import run_json
 from tuning_cohorts import shifted_bags, write_cohort
 
 from eigenslide import tune
 from eigenslide.core.errors import InputError, JobError
-from eigenslide.pipelines.runtime.cluster import connected
 
 pytestmark = pytest.mark.slow
 
