@@ -184,7 +184,12 @@ def _passes(sources: Sources, targets: Sequence[Target]) -> dict[tuple[int, ...]
     lacking = defaultdict(list)
     # Any target may refuse the sources, so none is changed until all have been asked.
     selections = [
-        select(sources, target.features.slides(), may_move=target.features.is_scratch)
+        select(
+            sources,
+            target.features.slides(),
+            grouping=target.features.grouping.read(),
+            may_move=target.features.is_scratch,
+        )
         for target in targets
     ]
     for number, (target, selection) in enumerate(zip(targets, selections, strict=True)):

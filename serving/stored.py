@@ -6,10 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from eigenslide.core.arrays import Array
-from eigenslide.core.errors import InputError, NotFoundError
+from eigenslide.core.errors import NotFoundError
 from eigenslide.core.identifiers import loose_id, patient_id_of, tcga_barcode
 from eigenslide.core.slide_table import SlideTable
 from eigenslide.store.feature_set import FeatureSet
+from eigenslide.store.ingest import refuse_regrouping
 from eigenslide.store.layout import Bag, SlideRecord, regrouped
 from eigenslide.training.aggregators.summaries import Components, Summary
 from eigenslide.training.cohorts.settings import PatientSettings, SlideType
@@ -49,13 +50,7 @@ class PatientRule:
         """
         left_out = self.left_out([record.slide_id for record in records])
         listed = {r.slide_id: p for r in records if (p := self.table.row(r.slide_id).patient_id)}
-        for slide_id in sorted(listed.keys() & grouping.keys()):
-            if loose_id(listed[slide_id]) != loose_id(grouping[slide_id]):
-                raise InputError(
-                    f"the slide table gives {slide_id!r} to patient {listed[slide_id]!r}, but in "
-                    f"the feature set it is of {grouping[slide_id]!r}; correct the table, or run "
-                    "`store reassign`"
-                )
+        refuse_regrouping(grouping, listed)
         told = {**grouping, **listed}
         kept = regrouped((r for r in records if r.slide_id not in left_out), told)
         if self.needs_patients and len(kept) > 1:

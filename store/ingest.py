@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from pyarrow.fs import FileType
 
 from eigenslide.core.errors import InputError, JobError, SlideError, some_of, storage_errors
-from eigenslide.core.identifiers import patient_id_of, tcga_barcode
+from eigenslide.core.identifiers import loose_id, patient_id_of, tcga_barcode
 from eigenslide.core.locations import filesystem
 from eigenslide.core.progress import track
 from eigenslide.store.feature_set import FeatureSet, Staged
@@ -48,6 +48,7 @@ def diff_slides(
     known: Mapping[str, SlideRecord],
     *,
     outdated: Callable[[SlideRecord, SlideRecord], bool],
+    grouping: Mapping[str, str] | None = None,
     patients_stated: bool = True,
     may_move: bool = False,
 ) -> SlideDiff:
@@ -83,6 +84,7 @@ def diff_slides(
             changes.append((old, new))
     if changes and not may_move:
         _refuse_moves([(old, new) for old, new in changes if old.slide_id not in without_patient])
+        refuse_regrouping(grouping or {}, {new.slide_id: new.patient_id for _, new in changes})
         given = some_of(f"{new.slide_id} to {new.patient_id}" for _, new in changes)
         log.info("slides that were each their own patient now go to a patient: %s", given)
     return SlideDiff(todo, moved)
@@ -103,6 +105,16 @@ def _slides_without_patient(records: Iterable[SlideRecord]) -> set[str]:
 
 def _differ(old: SlideRecord, new: SlideRecord) -> bool:
     return patient_id_of(old.patient_id) != patient_id_of(new.patient_id)
+
+
+def refuse_regrouping(grouping: Mapping[str, str], stated: Mapping[str, str]) -> None:
+    """Refuse to give slides other patients than a search saved for them. Both go by slide id."""
+    pairs = (
+        [SlideRecord(slide_id=slide_id, patient_id=each[slide_id]) for each in (grouping, stated)]
+        for slide_id in sorted(grouping.keys() & stated.keys())
+        if loose_id(stated[slide_id]) not in map(loose_id, (grouping[slide_id], slide_id))
+    )
+    _refuse_moves([(old, new) for old, new in pairs])
 
 
 def _refuse_moves(moves: list[tuple[SlideRecord, SlideRecord]]) -> None:
@@ -219,6 +231,7 @@ def ingest(
         offered,
         known,
         outdated=lambda old, new: (old.stamp, old.mpp) != (new.stamp, new.mpp),
+        grouping=features.grouping.read(),
         may_move=may_move,
     )
     if diff.moved:

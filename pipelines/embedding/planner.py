@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
@@ -52,7 +52,13 @@ class Selection:
     """Finished slides whose source now names another patient, with that patient."""
 
 
-def select(found: Sources, stored: Sequence[SlideRecord], *, may_move: bool = False) -> Selection:
+def select(
+    found: Sources,
+    stored: Sequence[SlideRecord],
+    *,
+    grouping: Mapping[str, str] | None = None,
+    may_move: bool = False,
+) -> Selection:
     sources = found.slides
     known = {record.slide_id: record for record in stored}
     with ThreadPoolExecutor() as pool:
@@ -72,7 +78,12 @@ def select(found: Sources, stored: Sequence[SlideRecord], *, may_move: bool = Fa
         for s in sources
     )
     diff = diff_slides(
-        offered, known, outdated=outdated, patients_stated=found.patients_stated, may_move=may_move
+        offered,
+        known,
+        outdated=outdated,
+        grouping=grouping,
+        patients_stated=found.patients_stated,
+        may_move=may_move,
     )
     return Selection([(by_id[record.slide_id], record) for record in diff.todo], diff.moved)
 

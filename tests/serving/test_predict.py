@@ -37,7 +37,7 @@ def test_a_model_tuned_with_a_slide_table_scores_patients(tmp_path):
     ]
 
     write_table(shifted := tmp_path / "shifted.csv", PATIENT=["P01"], FILENAME=["s00"])
-    with pytest.raises(InputError, match="it is of 'P00'"):
+    with pytest.raises(InputError, match="from patient 'P00' to 'P01'"):
         eigenslide.predict(MODEL, **known, slide_table=shifted)
 
     new = store_slides(tmp_path, "b", {s: s for s in "xyz"}, [1, 1, 0], seed=1)

@@ -93,3 +93,15 @@ def test_a_failing_commit_does_not_hide_what_stopped_the_job():
         writer.add_without_rows([blank("a")])
         raise KeyboardInterrupt
     assert writer.store_failed
+
+
+def test_a_source_cannot_contradict_the_grouping_that_a_search_saved():
+    known = {"s": SlideRecord(slide_id="s", patient_id="s")}
+
+    def moved(patient_id):
+        offered = [SlideRecord(slide_id="s", patient_id=patient_id)]
+        return diff_slides(offered, known, outdated=lambda *_: False, grouping={"s": "P0"}).moved
+
+    assert (moved("s"), moved("P0")) == ({}, {"s": "P0"})
+    with pytest.raises(InputError, match="from patient 'P0' to 'P1'"):
+        moved("P1")

@@ -174,6 +174,19 @@ def test_a_patient_is_found_through_a_grouping_in_every_set_of_those_slides(
     assert grouped.grouping.read() == {"c": "cy"}
 
 
+@pytest.mark.parametrize("name", [GONE, "stored-id"])
+def test_a_patient_with_a_stored_and_a_grouped_id_goes_under_both(tmp_path, name):
+    ids = ["stored-id", *(f"p{n}" for n in range(1, 24))]
+    cohort = write_cohort(tmp_path / "w", shifted_bags(LABELS, 3, shift=2), LABELS, ids=ids)
+    slides, cases = [f"slide-{each}" for each in ids], [GONE, *(f"case{n}" for n in range(1, 24))]
+    write_table(tmp_path / "y.csv", case_id=cases, slide_id=slides, y=LABELS)
+    cohort.pop("labels").unlink()
+    tune_here(cohort, labels=tmp_path / "y.csv", set={"C": 1})
+    purged = eigenslide.store_delete(patient=name, purge=True, workspace=tmp_path / "w")
+    assert purged.slides == {"a": ["slide-stored-id"]}
+    assert holding(tmp_path / "w", GONE, "stored-id") == []
+
+
 def test_another_batchs_slide_of_the_same_name_stays_and_is_listed(tmp_path):
     own_patients(tmp_path, "first", "1").grouping.write({"1": GONE})
     other = own_patients(tmp_path, "second", "1", seed=1)
