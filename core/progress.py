@@ -49,12 +49,15 @@ class Meter:
         while not finished.wait(STALL_S / 10):
             if (now := time.monotonic()) - max(said, self._advanced) > STALL_S:
                 said, idle_s = now, now - self._advanced
-                log.info(
-                    "%s: nothing finished for %.0f s; waiting for %s",
-                    self._title,
-                    idle_s,
-                    waiting_for(),
-                )
+                cause = waiting_for()
+                # Asking can take seconds, in which the work may have ended.
+                if not finished.is_set():
+                    log.info(
+                        "%s: nothing finished for %.0f s; waiting for %s",
+                        self._title,
+                        idle_s,
+                        cause,
+                    )
 
 
 @contextmanager

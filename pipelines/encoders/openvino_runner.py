@@ -1,6 +1,7 @@
 """Running a converted network on the CPU, one stream to a core."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
@@ -11,15 +12,25 @@ from eigenslide.pipelines.encoders.fidelity import Pixels, Vectors
 from eigenslide.pipelines.encoders.quiet_openvino import openvino
 
 
+@cache
+def _core() -> Any:
+    """One for the life of the process.
+
+    Each `Core` installs a stack for signal handlers, and restores the one before when it is freed.
+    Two that are freed out of order leave a stack that is gone, and the next signal is a crash.
+    """
+    return openvino.Core()
+
+
 def processor_has_bf16() -> bool:
-    return "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    return "BF16" in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
 class OpenVinoRunner:
     """Each core works on a small batch of its own, which stays in its cache and waits for none."""
 
     def __init__(self, model_file: Path, *, precision: str, threads: int) -> None:
-        compiled = openvino.Core().compile_model(
+        compiled = _core().compile_model(
             model_file,
             "CPU",
             {

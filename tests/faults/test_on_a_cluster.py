@@ -274,4 +274,4 @@ def test_a_stalled_job_commits_says_why_and_gives_its_cpus_back(
     notes = drive(lab, STALLS, json.dumps(settings, default=str))
     assert any("waiting for the encoder to load" in note for note in notes)
     crowded = {note.partition(":")[0] for note in notes if "no node has free" in note}
-    assert crowded == {"Embedding", "Summarising"}
+    assert crowded == {"Embedding", "Summarising"}, notes

@@ -70,6 +70,24 @@ def test_a_warm_start_needs_no_torch_and_reports_to_nobody(cnn_folder, tmp_path)
     assert not list(tmp_path.iterdir())
 
 
+DROPS_TWO_ENCODERS = """
+import gc, signal, sys
+from eigenslide.pipelines.encoders import load_encoder, resolve_encoder
+spec = resolve_encoder(sys.argv[1])
+loaded = [load_encoder(spec, device="cpu", precision="fp32", threads=1) for _ in range(2)]
+while loaded:
+    del loaded[0]
+    gc.collect()
+signal.signal(signal.SIGUSR1, lambda *_: None)
+signal.raise_signal(signal.SIGUSR1)
+"""
+
+
+def test_a_signal_is_handled_after_encoders_were_dropped_in_any_order(cnn_folder):
+    on_cpu(cnn_folder)
+    subprocess.run([sys.executable, "-c", DROPS_TWO_ENCODERS, str(cnn_folder)], check=True)
+
+
 def test_converting_imports_no_telemetry(save_timm):
     on_cpu(save_timm(depth=1)[1])
     assert "openvino_telemetry" not in sys.modules
