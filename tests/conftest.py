@@ -68,6 +68,6 @@ def tiny_encoder(tmp_path_factory):
 def pytest_collection_modifyitems(items):
     """Tests that share a costly fixture run in one process."""
     for item in items:
-        folder = item.path.parent.name
+        folder = item.path.relative_to(Path(__file__).parent).parts[0]
         shared = folder if folder in ("faults", "serving") else item.path.stem
         item.add_marker(pytest.mark.xdist_group(shared))

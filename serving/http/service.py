@@ -14,6 +14,7 @@ import numpy as np
 from joblib import cpu_count
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
 
+from eigenslide.core.arrays import Array
 from eigenslide.core.errors import storage_errors
 from eigenslide.core.identifiers import short_hash
 from eigenslide.core.settings import Workspace
@@ -85,8 +86,8 @@ class _OnScoringThreads(Predictor):
 
     _threads = ThreadPoolExecutor(max(1, cpu_count() // CORES_PER_ANSWER), "scoring")
 
-    def answer(self, *args: Any, **kwargs: Any) -> Answer:
-        return self._threads.submit(super().answer, *args, **kwargs).result()
+    def explained(self, *args: Any, **kwargs: Any) -> tuple[Answer, Array]:
+        return self._threads.submit(super().explained, *args, **kwargs).result()
 
 
 class LiveModel:

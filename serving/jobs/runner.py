@@ -92,12 +92,12 @@ class SlideRunner:
             answer = predictor.no_score(NO_TISSUE, spec.clinical_value, slides=0, tiles=0)
             return {"answer": answer, "tiles_total": 0}
         bag = self._embedded(slides, model, progress)
-        answer = predictor.answer(bag, spec.clinical_value, top_tiles=spec.top_tiles)
+        answer, evidence = predictor.explained(bag, spec.clinical_value, top_tiles=spec.top_tiles)
         patient = self._table.row(bag.slide_ids[0]).patient_id or bag.slide_ids[0]
         trained_on = model.knows(patient, (slide.record for slide in slides))
         answer, drawn = answer.model_copy(update={"trained_on": trained_on}), []
         if not answer.not_scored:
-            scored = by_slide(bag, model.explain(bag.features)[1], [s.record for s in slides])
+            scored = by_slide(bag, evidence, [s.record for s in slides])
             drawn = [slide for slide in scored if slide.record.tile_level0]
         for number, slide in enumerate(drawn):
             for suffix, (draw, _) in FORMATS.items():

@@ -117,25 +117,40 @@ class Predictor:
         top_tiles: int = 0,
         summarise: Summarise = computed,
     ) -> Answer:
+        return self.explained(
+            bag, clinical_value, top_tiles=top_tiles, summarise=summarise, always=False
+        )[0]
+
+    def explained(
+        self,
+        bag: Bag,
+        clinical_value: str | None,
+        *,
+        top_tiles: int,
+        summarise: Summarise = computed,
+        always: bool = True,
+    ) -> tuple[Answer, Array]:
+        """The answer and each tile's score, which unless `always` is worked out only if needed."""
+        model, evidence, slides = self.model, np.empty(0), len(bag.slide_ids)
         if len(bag) < self.least_tiles:
             reason = f"too little tissue: {len(bag)} tiles, and a score needs {self.least_tiles}"
-            return self.no_score(reason, clinical_value, slides=len(bag.slide_ids), tiles=len(bag))
-        model = self.model
-        if top_tiles:
-            own, scores = model.explain(bag.features, summarise=summarise)
+            return self.no_score(reason, clinical_value, slides=slides, tiles=len(bag)), evidence
+        if always or top_tiles:
+            scores, evidence = model.explain(bag.features, summarise=summarise)
         else:
-            own, scores = model.scores(bag.features, summarise), np.empty(0)
-        return Answer(
-            **model.decide(own, clinical_value),
+            scores = model.scores(bag.features, summarise)
+        answer = Answer(
+            **model.decide(scores, clinical_value),
             model=model.name,
             version=model.version,
             threshold=model.threshold,
             clinical_absent=self._lacks(clinical_value),
-            slides=len(bag.slide_ids),
+            slides=slides,
             tiles=len(bag),
-            top_tiles=_best(bag, scores, top_tiles),
+            top_tiles=_best(bag, evidence, top_tiles),
             unlike_training=self._unlike(bag),
         )
+        return answer, evidence
 
     def no_score(
         self, reason: str, clinical_value: str | None, *, slides: int, tiles: int
