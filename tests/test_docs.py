@@ -23,3 +23,12 @@ def test_every_link_leads_somewhere():
             target = page.parent / file if file else page
             assert target.exists(), (page.name, file)
             assert not anchor or anchor in anchors(target), (page.name, file, anchor)
+
+
+def test_the_architecture_page_names_files_that_exist():
+    root = Path(__file__).parent.parent
+    sources = [str(file) for folder in root.glob("[a-z]*/") for file in folder.rglob("*.py*")]
+    page = (root / "docs" / "architecture.md").read_text().partition("## Adding a task")[0]
+    named = re.findall(r"`([\w/]+\.py)`", page)
+    assert len(named) > 20
+    assert [name for name in named if not any(f.endswith(f"/{name}") for f in sources)] == []

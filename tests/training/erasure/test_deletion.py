@@ -100,7 +100,7 @@ def test_a_purge_leaves_a_whole_study_working_and_without_the_patient(
     assert {path.stem for path in root.glob("heatmaps/m/**/*.*")} == {"scan01"}
     assert eigenslide.predict("models:/m/1", **here).predictions == before
     assert eigenslide.compare("models:/m/1", "models:/m/2", workspace=root).patients == 4
-    assert eigenslide.models_promote("models:/m/2", workspace=root).champion == 2
+    assert eigenslide.models_promote("models:/m/2", force=True, workspace=root).champion == 2
 
     shutil.copy(slides / "scanA9.svs", slides / "renamed.svs")
     write_synthetic_slide(slides / "new.svs", seed=99, planted=False)
