@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,10 +35,12 @@ FRAGMENT_ROWS = 2**17
 
 _TELLING_VALUES = 8
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
-class SlideDiff:
-    todo: list[SlideRecord]
+class SlideDiff(Generic[T]):
+    todo: list[T]
     moved: dict[str, str]
     """Finished slides whose source now names another patient, with that patient."""
 
@@ -51,7 +53,7 @@ def diff_slides(
     grouping: Mapping[str, str] | None = None,
     patients_stated: bool = True,
     may_move: bool = False,
-) -> SlideDiff:
+) -> SlideDiff[SlideRecord]:
     """Compare a source's slides with the stored ones. A patient corrected in the store stays.
 
     `outdated(stored, offered)` says whether a finished slide must be done again. Unless the user

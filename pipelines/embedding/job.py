@@ -39,7 +39,6 @@ from eigenslide.pipelines.embedding.work import (
 from eigenslide.pipelines.embedding.worker import Worker
 from eigenslide.pipelines.encoders.weights import HUB_PREFIX
 from eigenslide.pipelines.runtime.cluster import (
-    connected,
     nodes,
     require_shared_files,
     require_shared_store,
@@ -125,52 +124,51 @@ class Assembler:
 
 
 def run_job(todos: Sequence[Todo], targets: Sequence[Target], settings: SlideSettings) -> Assembler:
-    """Embed every slide for every target. Whatever ends the job, finished slides are committed."""
+    """Embed the slides on a connected Ray. Whatever ends the job, finished ones are committed."""
     sets = [target.features for target in targets]
     tiling, store_uri = sets[0].recipe.tiling, sets[0].store_uri
     assert tiling is not None
     attempts = Attempts(f"{store_uri}/{SIDE_FOLDER}/attempts/{uuid4().hex}")
     assembler = Assembler(sets)
-    with connected():
-        placement = place(nodes(), settings)
-        _require_shared([source for source, _ in todos], targets)
-        planner = Planner(
-            tiling,
-            min_batch_tiles=min_batch_tiles(placement.device, placement.cpus),
-            max_batch_tiles=max_batch_tiles(sum(target.encoder.width for target in targets)),
-            job_slides=len(todos),
-            side_uris=[each.side_uri for each in sets],
-            attempts=attempts,
-        )
-        load = partial(
-            Worker,
-            targets,
-            attempts,
-            device=placement.device,
-            precision=settings.precision,
-            threads=placement.cpus,
-        )
-        start = partial(attempts.load, load)
-        writer = assembler.writer
-        results = stream_results(todos, planner, start, placement, when_idle=writer.commit_if_due)
-        waiting_for = partial(_waiting_for, placement, [store_uri, todos[0][0].uri])
-        try:
-            with (
-                track("Embedding", total=None, unit="tiles", waiting_for=waiting_for) as meter,
-                writer,
-                closing(results),
-            ):
-                for result in results:
-                    tiles = assembler.receive(result)
-                    meter.advance(tiles, total=assembler.expected_tiles(len(todos)))
-                for _, record in todos:
-                    lost = record.as_failed("a worker was lost while it held this slide")
-                    assembler.add_without_rows(lost)
-        finally:
-            if not writer.store_failed:
-                # `store clean` removes what a failing storage leaves here.
-                with suppress(OSError):
-                    remove_folder(attempts.folder_uri)
+    placement = place(nodes(), settings)
+    _require_shared([source for source, _ in todos], targets)
+    planner = Planner(
+        tiling,
+        min_batch_tiles=min_batch_tiles(placement.device, placement.cpus),
+        max_batch_tiles=max_batch_tiles(sum(target.encoder.width for target in targets)),
+        job_slides=len(todos),
+        side_uris=[each.side_uri for each in sets],
+        attempts=attempts,
+    )
+    load = partial(
+        Worker,
+        targets,
+        attempts,
+        device=placement.device,
+        precision=settings.precision,
+        threads=placement.cpus,
+    )
+    start = partial(attempts.load, load)
+    writer = assembler.writer
+    results = stream_results(todos, planner, start, placement, when_idle=writer.commit_if_due)
+    waiting_for = partial(_waiting_for, placement, [store_uri, todos[0][0].uri])
+    try:
+        with (
+            track("Embedding", total=None, unit="tiles", waiting_for=waiting_for) as meter,
+            writer,
+            closing(results),
+        ):
+            for result in results:
+                tiles = assembler.receive(result)
+                meter.advance(tiles, total=assembler.expected_tiles(len(todos)))
+            for _, record in todos:
+                lost = record.as_failed("a worker was lost while it held this slide")
+                assembler.add_without_rows(lost)
+    finally:
+        if not writer.store_failed:
+            # `store clean` removes what a failing storage leaves here.
+            with suppress(OSError):
+                remove_folder(attempts.folder_uri)
     assembler.seconds.update({"writing": writer.committing_s})
     return assembler
 

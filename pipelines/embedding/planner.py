@@ -26,7 +26,7 @@ from eigenslide.pipelines.settings import SlideSettings
 from eigenslide.pipelines.slides.slide import open_slide
 from eigenslide.pipelines.slides.tiles import estimate_file_stain, plan_tiles
 from eigenslide.pipelines.sources import SlideSource, Sources, content_digest
-from eigenslide.store.ingest import diff_slides
+from eigenslide.store.ingest import SlideDiff, diff_slides
 from eigenslide.store.layout import SlideRecord
 from eigenslide.store.recipe import Tiling
 from eigenslide.store.sidecars import mask_uri
@@ -45,20 +45,13 @@ BATCH_TILES_PER_GPU = 4096
 MAX_BATCH_BYTES = 2**28
 
 
-@dataclass(frozen=True)
-class Selection:
-    todo: list[Todo]
-    moved: dict[str, str]
-    """Finished slides whose source now names another patient, with that patient."""
-
-
 def select(
     found: Sources,
     stored: Sequence[SlideRecord],
     *,
     grouping: Mapping[str, str] | None = None,
     may_move: bool = False,
-) -> Selection:
+) -> SlideDiff[Todo]:
     sources = found.slides
     known = {record.slide_id: record for record in stored}
     with ThreadPoolExecutor() as pool:
@@ -85,7 +78,7 @@ def select(
         patients_stated=found.patients_stated,
         may_move=may_move,
     )
-    return Selection([(by_id[record.slide_id], record) for record in diff.todo], diff.moved)
+    return SlideDiff([(by_id[record.slide_id], record) for record in diff.todo], diff.moved)
 
 
 def _was_touched(source: SlideSource, old: SlideRecord | None) -> bool:

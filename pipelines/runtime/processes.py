@@ -4,17 +4,13 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import BrokenExecutor
-from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
 
 from joblib.externals.loky import ProcessPoolExecutor, cpu_count, process_executor
 
 from eigenslide.core.errors import SlideError
-
-# Unlike the standard library's pool, loky doesn't run the caller's script again in each worker.
-
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -31,25 +27,18 @@ def map_isolated(
     while done < len(items):
         # A crash among several processes names no culprit, so one process goes on until it recurs.
         processes = 1 if alone else min(MAX_PROCESSES, cpu_count(), len(items) - done)
-        with _pool(processes) as pool:
-            try:
-                for result in pool.map(work, items[done:]):
-                    done += 1
-                    yield result
-            except BrokenExecutor:
-                if processes == 1:
-                    yield crashed(items[done])
-                    done += 1
-                alone = processes > 1
-
-
-@contextmanager
-def _pool(processes: int) -> Iterator[ProcessPoolExecutor]:
-    pool = _new_pool(processes)
-    try:
-        yield pool
-    finally:
-        pool.shutdown(kill_workers=True)
+        pool = _new_pool(processes)
+        try:
+            for result in pool.map(work, items[done:]):
+                done += 1
+                yield result
+        except BrokenExecutor:
+            if processes == 1:
+                yield crashed(items[done])
+                done += 1
+            alone = processes > 1
+        finally:
+            pool.shutdown(kill_workers=True)
 
 
 class IsolatedProcess:
@@ -81,6 +70,7 @@ class IsolatedProcess:
 
 def _new_pool(processes: int, *, niceness: int = 0) -> ProcessPoolExecutor:
     """Processes that ignore Ctrl-C, and that end with this one however it ends."""
+    # Unlike the standard library's pool, loky doesn't run the caller's script again in each worker.
     return ProcessPoolExecutor(
         processes,
         initializer=_start,

@@ -45,12 +45,8 @@ class JobQueue:
     def __init__(
         self, files: JobFiles, runner: Runner, *, capacity: int, on_finish: Callable[[Job], None]
     ) -> None:
-        self.files, self._runner, self._capacity, self._on_finish = (
-            files,
-            runner,
-            capacity,
-            on_finish,
-        )
+        self.files, self._runner = files, runner
+        self._capacity, self._on_finish = capacity, on_finish
         self._name = uuid4().hex
         self._held: dict[str, None] = {}
         self._arriving = 0

@@ -3,9 +3,9 @@ import json
 import pytest
 import torch
 
-from eigenslide.pipelines.encoders import RECOMMENDED, catalogue
+from eigenslide.pipelines.encoders import RECOMMENDED
 from eigenslide.pipelines.encoders.build import assemble, output_width
-from eigenslide.pipelines.encoders.records import find_record
+from eigenslide.pipelines.encoders.records import catalogue, find_record
 from eigenslide.store.recipe import Encoding
 
 # These take their options from the checkpoint's config.json. Only the width matters here.
