@@ -28,6 +28,7 @@ from .training.reports.cohort_report import store_report as store_report
 from .training.reproduce.cimil_crc import reproduce_cimil_crc as reproduce_cimil_crc
 from .training.reproduce.idh1 import reproduce_idh1 as reproduce_idh1
 from .training.reproduce.mag import reproduce_mag as reproduce_mag
+from .training.screening.screen import screen as screen
 from .training.store_tags import store_tag as store_tag
 from .training.study.demo import demo as demo
 from .training.study.run import check as check

@@ -11,7 +11,12 @@ from eigenslide.training.cohorts.settings import CohortSettings
 from eigenslide.training.finetuning.settings import FinetuneSettings, ProbeSettings
 from eigenslide.training.registry import settings as versions
 from eigenslide.training.reproduce.settings import CimilCrcSettings, Idh1Settings, MagSettings
-from eigenslide.training.settings import CompareSettings, EvaluateSettings, TuneSettings
+from eigenslide.training.settings import (
+    CompareSettings,
+    EvaluateSettings,
+    ScreenSettings,
+    TuneSettings,
+)
 from eigenslide.training.study.settings import (
     CheckSettings,
     DemoSettings,
@@ -60,6 +65,7 @@ COMMANDS = [
     Command("finetune", FinetuneSettings, "finetune", "show_models:show_finetune"),
     Command("probe", ProbeSettings, "probe", "show_models:show_probe"),
     Command("tune", TuneSettings, "tune", "show_models:show_tune"),
+    Command("screen", ScreenSettings, "screen", "show_models:show_screen"),
     Command("evaluate", EvaluateSettings, "evaluate", "show_models:show_evaluation"),
     Command("compare", CompareSettings, "compare", "show_models:show_comparison"),
     Command("predict", PredictSettings, "predict", "show_models:show_predictions"),

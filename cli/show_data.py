@@ -71,8 +71,10 @@ def show_cohort(result: CohortReport, console: Console) -> None:
         "Table": repr(result.table),
         "Id column": repr(result.id_column),
         "Patients": f"{result.patients:,} with a label in {result.target!r}",
+        "Task": "; ".join(filter(None, [result.task, result.labels])),
         "Classes": _counts(result.classes),
         "Positive": repr(result.positive) if result.positive else "",
+        **{f"Covariate {name!r}": text for name, text in result.covariates.items()},
         "Hospitals": _counts(result.hospitals),
         "Prior reads": _counts(result.clinical),
         "Splits": _counts(result.splits),
@@ -94,7 +96,7 @@ def show_cohort(result: CohortReport, console: Console) -> None:
     grid.add_column(overflow="fold")
     for name, text in rows.items():
         if text:
-            grid.add_row(name, Text(text))
+            grid.add_row(Text(name), Text(text))
     console.print(grid)
     for note in result.notes:
         console.print(Text.assemble(("Note: ", "yellow"), note))

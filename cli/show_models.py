@@ -32,12 +32,13 @@ if TYPE_CHECKING:
     from eigenslide.serving.predict import PredictReport
     from eigenslide.serving.serve import Served
     from eigenslide.training.compare import Comparison
+    from eigenslide.training.evaluation.scores import Estimate
     from eigenslide.training.finetuning.finetune import FinetuneReport
     from eigenslide.training.finetuning.probe import ProbeReport
-    from eigenslide.training.registry.models import Estimate
     from eigenslide.training.registry.promotion import Promotion
     from eigenslide.training.registry.versions import Exported, Versions
     from eigenslide.training.reproduce.protocol import Reproduction, ResultTable
+    from eigenslide.training.screening.screen import Screen
     from eigenslide.training.study.demo import DemoReport
     from eigenslide.training.study.run import CheckReport, StudyReport
     from eigenslide.training.study.starter import Starter
@@ -105,17 +106,17 @@ def _show_scores(title: str, scores: Scores, console: Console) -> None:
     console.print(
         Text.assemble((title, "bold"), f" ({scores.method}; {scores.patients:,} patients{matched})")
     )
-    offered = {
-        "With the prior" if scores.without_prior else "Score": scores,
-        "Image alone": scores.without_prior,
-        "Whole bags": scores.all_tiles,
-    }
-    columns = {header: metrics for header, metrics in offered.items() if metrics}
+    columns = scores.parts() | ({"Whole bags": scores.all_tiles} if scores.all_tiles else {})
     table = _table("95% intervals", *columns)
     task = task_class(scores.task)
     for name, metric in task.metrics.items():
         table.add_row(metric.title, *(metrics.shown(name) for metrics in columns.values()))
     console.print(table)
+    if scores.gain:
+        console.print(
+            f"{task.main_title()} that the image adds to the covariates: "
+            f"{scores.gain.shown_as_difference}"
+        )
     alone = [f"{n.replace('_', ' ')} {shown(v)}" for n, v in scores.shortcuts if v is not None]
     if alone:
         console.print(f"{task.main_title()} without looking at the tissue: {', '.join(alone)}")
@@ -128,6 +129,24 @@ def _show_threshold(classes: Mapping[str, int], threshold: float | None, console
 
 def _table(*headers: str) -> Table:
     return Table(*headers, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+
+
+def show_screen(result: Screen, console: Console) -> None:
+    rows = (
+        (t.target, t.patients, task_class(t.task).main_title(), t.shown, f"{t.p:.2g}", f"{t.q:.2g}")
+        for t in result.targets[:MAX_LISTED]
+    )
+    show_table(("target", "patients", "metric", "score", "p", "q"), rows, console)
+    console.print(
+        f"\nThe tissue predicts {len(result.discoveries):,} of "
+        f"{count(len(result.targets), 'target')}, "
+        f"at a false discovery rate of {100 * result.fdr:g}% ({result.method}).",
+        style="bold",
+    )
+    show_reasons("Skipped", result.skipped, console)
+    for what, file in {"All results": result.out, "Report": result.report}.items():
+        if file:
+            console.print(f"{what}: {file}")
 
 
 def show_comparison(result: Comparison, console: Console) -> None:
@@ -312,7 +331,10 @@ def show_check(report: CheckReport, console: Console) -> None:
     show_reasons("Not taken as slides", slides.ignored, console)
     if labels := report.tune:
         classes = ", ".join(f"{number:,} {name}" for name, number in labels.classes.items())
-        console.print(f"{count(labels.patients, 'patient')} with slides and a label: {classes}.")
+        console.print(
+            f"{count(labels.patients, 'patient')} with slides and a "
+            f"label{classes and ': '}{classes}."
+        )
         if labels.without_slides:
             console.print(f"Labelled, without slides: {some_of(labels.without_slides)}.")
         if labels.without_label:

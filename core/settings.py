@@ -79,7 +79,9 @@ def fields_of(declared: Any) -> dict[str, FieldInfo]:
 
 
 def is_location(info: FieldInfo) -> bool:
-    return _PATH_AS_TEXT in info.metadata or get_args(info.annotation) == (Location, NoneType)
+    of_several = get_args(info.annotation) == (Location, ...)
+    optional = get_args(info.annotation) == (Location, NoneType)
+    return _PATH_AS_TEXT in info.metadata or optional or of_several
 
 
 def values_of(given: object, declared: Any, **changed: object) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import posixpath
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -61,16 +62,33 @@ class Table:
     other_names: dict[str, str] = field(default_factory=dict, repr=False)
     """Names from further header rows, each with the column that it stands for."""
 
+    sources: list[str] = field(default_factory=list, repr=False)
+    """Each row's, if the rows come from several files."""
+
     def __len__(self) -> int:
         return len(self.rows)
+
+    @cached_property
+    def _places(self) -> dict[str, list[int]]:
+        places: dict[str, list[int]] = {}
+        for index, column in enumerate(self.columns):
+            places.setdefault(column, []).append(index)
+        return places
+
+    @cached_property
+    def _by_key(self) -> dict[str, list[str]]:
+        by_key: dict[str, list[str]] = {}
+        for column in self.columns:
+            by_key.setdefault(name_key(column), []).append(column)
+        return by_key
 
     def find(self, *names: str) -> str | None:
         """The column for the first of `names` that has one, whatever its case and spacing."""
         for name in names:
-            if name in self.columns:
+            if name in self._places:
                 return name
             key = name_key(name)
-            found = [column for column in self.columns if name_key(column) == key]
+            found = self._by_key.get(key, [])
             found = found or [c for other, c in self.other_names.items() if name_key(other) == key]
             if len(set(found)) > 1:
                 raise InputError(
@@ -99,11 +117,7 @@ class Table:
     def cells(self, name: str) -> list[str]:
         """One column, top to bottom."""
         column = self.column(name)
-        first, *twins = (
-            [row[index] for row in self.rows]
-            for index, other in enumerate(self.columns)
-            if other == column
-        )
+        first, *twins = ([row[index] for row in self.rows] for index in self._places[column])
         if any(twin != first for twin in twins):
             raise InputError(f"{self.source} has two different columns {column!r}; rename one")
         return first
@@ -122,7 +136,7 @@ class Table:
 
     def where(self, index: int) -> str:
         """The place of `rows[index]`, for a message."""
-        return f"{self.source}, line {self.lines[index]}"
+        return f"{self.sources[index] if self.sources else self.source}, line {self.lines[index]}"
 
 
 def read_table(uri: str, *, wanted: Sequence[str] = (), sheet: str | None = None) -> Table:

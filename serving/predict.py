@@ -2,8 +2,9 @@
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from eigenslide.core.errors import InputError, some_of
@@ -23,7 +24,7 @@ from eigenslide.store.layout import SIDE_FOLDER, Failure, SlideRecord
 from eigenslide.training.cohorts.patients import read_clinical
 from eigenslide.training.evaluation.predictions import write_answers
 from eigenslide.training.model.predictor import Answer, Predictor, encoder_of, slide_recipe
-from eigenslide.training.model.trained import TrainedModel
+from eigenslide.training.model.trained import Query, TrainedModel
 from eigenslide.training.registry.models import load_model
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,7 @@ def predict(settings: PredictSettings) -> PredictReport:
     _check_out(settings)
     workspace = Workspace.of(settings)
     model = load_model(settings.model, workspace)
-    clinical = _clinical_values(model, settings)
+    query_of = _queries(model, settings)
     store = FeatureStore(workspace.store_uri)
     rule = PatientRule.of(model, settings, SlideTable(settings.slide_table))
     if settings.source is None:
@@ -72,7 +73,7 @@ def predict(settings: PredictSettings) -> PredictReport:
     patients = [patient for patient in patients_in(features, records).values() if patient.done]
     predictor = Predictor(model, least_tiles=settings.least_tiles)
     whole = [patient for patient in patients if not patient.failed]
-    answers = _score(predictor, whole, clinical, settings.top_tiles)
+    answers = _score(predictor, whole, query_of)
     predictions = [answer for answer in answers if not answer.not_scored]
     if settings.out:
         _write(predictions, model, settings.out)
@@ -108,18 +109,21 @@ def _check_out(settings: PredictSettings) -> None:
         raise InputError(f"--out names the folder {settings.out!r}; name a CSV file")
 
 
-def _clinical_values(model: TrainedModel, settings: PredictSettings) -> Mapping[str, str | None]:
-    if model.prior is None:
-        if settings.clinical:
-            log.info("model %r has no prior, so the clinical table isn't used", model.name)
-        return {}
+def _queries(model: TrainedModel, settings: PredictSettings) -> Callable[[str], Query]:
+    """What is known and asked of each patient."""
+    model.check(asked := Query(horizons=settings.horizon, top_tiles=settings.top_tiles))
+    names, prior = [covariate.name for covariate in model.covariates], model.prior
     if settings.clinical is None:
-        return {}
-    return read_clinical(
-        settings.clinical,
-        column=settings.clinical_column or model.prior.column,
-        sides=model.prior.sides,
-        id_column=settings.id_column,
+        return lambda _: asked
+    read = partial(read_clinical, settings.clinical, id_column=settings.id_column)
+    if prior:
+        (values,) = read([settings.clinical_column or prior.column], sides=prior.sides)
+        return lambda patient: replace(asked, clinical_value=values.get(patient))
+    if not names:
+        log.info("model %r has no prior or covariates, so --clinical isn't used", model.name)
+    columns = dict(zip(names, read(names) if names else (), strict=True))
+    return lambda patient: replace(
+        asked, covariates={name: values.get(patient) for name, values in columns.items()}
     )
 
 
@@ -172,26 +176,26 @@ def _embed(
 def _score(
     predictor: Predictor,
     patients: Sequence[StoredPatient],
-    clinical: Mapping[str, str | None],
-    top_tiles: int,
+    query_of: Callable[[str], Query],
 ) -> list[Prediction]:
     answers = []
     with track("Scoring", total=len(patients), unit="patients") as meter:
         for patient in patients:
-            answer = patient.answer(predictor, clinical.get(patient.id), top_tiles=top_tiles)
+            answer = patient.answer(predictor, query_of(patient.id))
             answers.append(Prediction(patient_id=patient.id, **dict(answer)))
             meter.advance()
-    prior = predictor.model.prior
-    if prior and (absent := [a.patient_id for a in answers if a.clinical_absent]):
-        log.info(
-            "no %s from --clinical for %s, so it counts as unknown", prior.column, some_of(absent)
+    model = predictor.model
+    if absent := [answer.patient_id for answer in answers if answer.clinical_absent]:
+        wanted = (
+            model.prior.column if model.prior else " or ".join(c.name for c in model.covariates)
         )
+        log.info("no %s from --clinical for %s, so it counts as unknown", wanted, some_of(absent))
     return answers
 
 
 def _write(predictions: Sequence[Prediction], model: TrainedModel, uri: str) -> None:
     after = ["slides", "tiles"]
     after += ["unlike_training"] if model.detector else []
-    after += ["clinical_absent"] if model.prior else []
+    after += ["clinical_absent"] if model.prior or model.covariates else []
     answers = map(dict, predictions)
     write_answers(uri, model.task, answers, before=["patient_id"], after=[*after, "trained_on"])

@@ -33,11 +33,13 @@ class PredictSettings(SlideSettings, ScoringSettings):
     features: str | None = None
     """The feature set to score. With a source, the set that keeps its vectors."""
     clinical: Location | None = None
-    """Table with each patient's value for the model's prior, such as the tumour's side."""
+    """Table with each patient's covariates, or value for the model's prior."""
     clinical_column: str | None = None
-    """The column that holds that value, if it isn't named as it was in training."""
+    """The column that holds the prior's value, if it isn't named as it was in training."""
     id_column: str | None = None
     """The clinical table's column of patient ids, if it can't be told."""
+    horizon: Annotated[tuple[PositiveFloat, ...], OneOrMore] = ()
+    """A time to give the probability of surviving to, in the training unit. May be repeated."""
     out: Location | None = None
     """CSV file to write the scores to."""
     top_tiles: TileCount = 0

@@ -17,7 +17,7 @@ from eigenslide.training.cohorts.settings import PatientSettings, SlideType
 from eigenslide.training.cohorts.slide_types import best_type, of_other_types
 from eigenslide.training.data.bags import BagRef, Summaries
 from eigenslide.training.model.predictor import NO_TISSUE, Answer, Predictor, ScoredSlide, by_slide
-from eigenslide.training.model.trained import TrainedModel
+from eigenslide.training.model.trained import Query, TrainedModel
 
 NO_PATIENT = (
     "nothing says whose slide this is, and the model scores a patient's slides together; pass "
@@ -82,7 +82,7 @@ class StoredPatient:
     def failed(self) -> list[SlideRecord]:
         return [record for record in self.slides if record.state == "failed"]
 
-    def answer(self, predictor: Predictor, clinical_value: str | None, *, top_tiles: int) -> Answer:
+    def answer(self, predictor: Predictor, query: Query) -> Answer:
         if self.failed or not self.done:
             reason = (
                 "a slide of this patient failed, and the others alone could give another answer"
@@ -92,9 +92,9 @@ class StoredPatient:
             if any(record.reason == NO_PATIENT for record in self.failed):
                 reason = NO_PATIENT
             tiles = sum(record.tiles for record in self.done)
-            return predictor.no_score(reason, clinical_value, slides=len(self.done), tiles=tiles)
+            return predictor.no_score(reason, query, slides=len(self.done), tiles=tiles)
         bag = self._bag()
-        answer = predictor.answer(bag, clinical_value, top_tiles=top_tiles, summarise=self._summary)
+        answer = predictor.answer(bag, query, summarise=self._summary)
         return answer.model_copy(update={"trained_on": predictor.model.knows(self.id, self.done)})
 
     def scored_slides(self, model: TrainedModel, *, class_index: int | None) -> list[ScoredSlide]:

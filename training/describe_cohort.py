@@ -1,12 +1,14 @@
 """The `cohort` verb: how a clinical table is read, and how it meets a feature set."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+from eigenslide.core.errors import some_of
 from eigenslide.core.settings import Frozen, Workspace, verb
 from eigenslide.training.cohorts.settings import CohortSettings
 from eigenslide.training.data.cohort import NO_FOLD, read_cohort
 from eigenslide.training.data.join import join, with_one_spelling
+from eigenslide.training.tasks.covariates import Covariate
 
 
 class StoreMatch(Frozen):
@@ -32,7 +34,10 @@ class CohortReport(Frozen):
     task: str
     patients: int
     classes: dict[str, int]
+    labels: str
+    """What `classes` leaves unsaid, such as a measurement's range."""
     positive: str | None
+    covariates: dict[str, str]
     hospitals: dict[str, int]
     clinical: dict[str, int]
     splits: dict[str, int]
@@ -72,13 +77,15 @@ def cohort(settings: CohortSettings) -> CohortReport:
         )
     folds = [] if read.folds is None else read.folds.tolist()
     return CohortReport(
-        table=settings.table,
+        table=", ".join(settings.table),
         id_column=read.id_column,
         target=settings.target,
         task=read.task.name,
         patients=len(read),
         classes=read.counts(),
         positive=read.task.facts(settings.target).get("Positive class"),
+        labels=read.task.describe(read.targets),
+        covariates={name: _described(name, values) for name, values in read.covariates.items()},
         hospitals=_counts(read.hospitals or ()),
         clinical=_counts(value or "unknown" for value in read.clinical or ()),
         splits=_counts(read.splits or ()),
@@ -91,3 +98,9 @@ def cohort(settings: CohortSettings) -> CohortReport:
 
 def _counts(values: Iterable[str]) -> dict[str, int]:
     return dict(Counter(values).most_common())
+
+
+def _described(name: str, values: Sequence[str | None]) -> str:
+    covariate = Covariate.fit(name, values)
+    kinds = some_of(covariate.categories) or "numbers from {:g} to {:g}".format(*covariate.limits)
+    return f"{kinds}; {values.count(None):,} missing"

@@ -13,7 +13,7 @@ from eigenslide.training.tuning.results import Evaluation
 def evaluate(settings: EvaluateSettings) -> Evaluation:
     """Score a registered model on labelled patients that it never saw."""
     model, notes = load_model(settings.model, Workspace.of(settings)), Notes()
-    held_out = score_cohort(model, settings, notes)
+    held_out = score_cohort(model, settings.features, settings, notes)
     if settings.out:
         write_predictions(settings.out, model.task, held_out.whole_bags)
     return Evaluation(

@@ -2,6 +2,7 @@
 
 import tempfile
 import warnings
+from collections.abc import Callable
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -17,7 +18,7 @@ from mlflow.types.schema import AnyType, Array, ColSpec, DataType, Schema
 from eigenslide.core.errors import InputError
 from eigenslide.core.identifiers import patient_id_of
 from eigenslide.training.model.predictor import Predictor, loose_bag
-from eigenslide.training.model.trained import SPEC_FILE, WEIGHTS_FILE, TrainedModel
+from eigenslide.training.model.trained import SPEC_FILE, WEIGHTS_FILE, Query, TrainedModel
 
 _ENTRY = f"""\
 from mlflow.models import set_model
@@ -45,33 +46,45 @@ class PatientScorer(PythonModel):
             if len({len(vector) for vector in tiles["vector"]}) > 1:
                 raise InputError(f"the vectors of patient {patient_id!r} differ in length")
             bag = loose_bag(np.stack(list(tiles["vector"])))
-            answer = self.predictor.answer(bag, self._clinical_value(tiles))
-            rows.append({"patient_id": patient_id, **dict(answer)})
+            answer = self.predictor.answer(bag, self._query(tiles))
+            rows.append(
+                {
+                    "patient_id": patient_id,
+                    **dict(answer),
+                    **self.model.task.further_columns(dict(answer)),
+                }
+            )
         answers = pd.DataFrame(rows, columns=list(_outputs(self.model)))
         # A server would write a missing number as NaN, which isn't JSON.
         whole = answers[list(self.model.task.answer_fields)].notna().all(axis=None)
         return answers if whole else answers.astype(object).where(answers.notna(), None)
 
-    def _clinical_value(self, tiles: pd.DataFrame) -> str | None:
+    def _query(self, tiles: pd.DataFrame) -> Query:
         prior = self.model.prior
-        if prior is None or prior.column not in tiles:
-            return None
-        values = {self.model.prior_value(str(v)) for v in tiles[prior.column].dropna().unique()}
-        values.discard(None)
-        if len(values) > 1:
-            raise InputError(f"one patient's tiles disagree in column {prior.column!r}")
-        return next(iter(values), None)
+        return Query(
+            _one_value(tiles, prior.column, prior.value_of) if prior else None,
+            {each.name: _one_value(tiles, each.name, each.read) for each in self.model.covariates},
+        )
+
+
+def _one_value(tiles: pd.DataFrame, column: str, read: Callable[[str], object]) -> str | None:
+    given = tiles[column].dropna().unique() if column in tiles else ()
+    values = {read(str(value)) for value in given} - {None}
+    if len(values) > 1:
+        raise InputError(f"one patient's tiles disagree in column {column!r}")
+    return next(map(str, values), None)
 
 
 def _outputs(model: TrainedModel) -> dict[str, type]:
+    further = dict.fromkeys(model.task.further_columns(model.check(Query())), float)
     facts = {"tiles": int, "clinical_absent": bool, "unlike_training": bool}
-    return {"patient_id": str, **model.task.answer_fields, **facts}
+    return {"patient_id": str, **model.task.answer_fields, **facts, **further}
 
 
 def save_pyfunc(model: TrainedModel, folder: Path) -> None:
     inputs = [ColSpec(DataType.string, "patient_id"), ColSpec(Array(DataType.double), "vector")]
-    if model.prior:
-        inputs.append(ColSpec(AnyType(), model.prior.column, required=False))
+    clinical = [model.prior.column] if model.prior else [each.name for each in model.covariates]
+    inputs += [ColSpec(AnyType(), column, required=False) for column in clinical]
     outputs = [ColSpec(_TYPES[kind], name) for name, kind in _outputs(model).items()]
     tiles = min(model.spec.least_tiles, _MAX_EXAMPLE_VALUES // model.recipe.width)
     example = {"patient_id": ["example"] * tiles, "vector": [[0.0] * model.recipe.width] * tiles}

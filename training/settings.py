@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from eigenslide.core.settings import Location, OneOrMore, WorkspaceSettings, settings
-from eigenslide.training.cohorts.settings import LabelSettings
+from eigenslide.training.cohorts.settings import LabelSettings, Tables, TableSettings
 
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 BagSize = Literal["auto", "match", "keep"]
@@ -18,10 +18,8 @@ class ScoringSettings(LabelSettings):
     """What every verb that scores labelled patients takes."""
 
     _: KW_ONLY
-    features: str
-    """Feature set that holds the patients' tiles."""
-    labels: Location
-    """The clinical table: CSV, TSV, Excel or Parquet."""
+    labels: Tables
+    """The clinical table: CSV, TSV, Excel or Parquet. If repeated, they are joined by patient."""
     bag_size: BagSize = "auto"
     """Match the classes' tile counts where they predict the label (auto), always, or never."""
     bootstraps: Annotated[int, Field(ge=50, le=10_000)] = 500
@@ -48,6 +46,8 @@ class TuneSettings(ScoringSettings, FoldSettings):
     """Search for a model over patient folds, estimate how well it does, and register it."""
 
     _: KW_ONLY
+    features: Annotated[tuple[str, ...], OneOrMore, Field(min_length=1)]
+    """Feature set that holds the patients' tiles. If repeated, the search chooses among them."""
     model: str
     """Name to register the winner under."""
     aggregator: Annotated[tuple[str, ...], OneOrMore] = ()
@@ -77,12 +77,43 @@ class TuneSettings(ScoringSettings, FoldSettings):
 
 
 @settings
+class ScreenSettings(TableSettings):
+    """Ask of every column in a table whether the tissue predicts it at other hospitals."""
+
+    _: KW_ONLY
+    features: str
+    """Feature set that holds the patients' tiles."""
+    labels: Tables
+    """A clinical table, or a matrix with a column for each patient. May be repeated."""
+    target: Annotated[tuple[str, ...], OneOrMore] = ()
+    """Column to screen, in place of every usable one. May be repeated."""
+    event_column: str | None = None
+    """The events of a single --target of times, if the two aren't named alike."""
+    positive: Annotated[tuple[str, ...], OneOrMore] = ()
+    """Value that counts as positive, or marks an event, in every target. May be repeated."""
+    folds: Annotated[int, Field(ge=2, le=100)] = 5
+    """Cross-validation folds."""
+    hospital_folds: bool | None = None
+    """Keep each hospital in one fold. By default, whenever hospitals are known."""
+    fdr: Share = 0.05
+    """The false discovery rate up to which a target counts as a discovery."""
+    seed: Seed = 0
+    """Seed of the folds."""
+    out: Location | None = None
+    """CSV file for each target's result."""
+    report: bool = True
+    """Write an HTML report, and log it to MLflow."""
+
+
+@settings
 class EvaluateSettings(ScoringSettings):
     """Score a registered model on labelled patients that it never saw."""
 
     model: Location
     """models:/NAME@champion, models:/NAME/VERSION, or a model's folder."""
     _: KW_ONLY
+    features: str
+    """Feature set that holds the patients' tiles."""
     out: Location | None = None
     """CSV file for each patient's score."""
 

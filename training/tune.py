@@ -1,5 +1,7 @@
 """From a feature set and a clinical table to a registered model, and a number that holds."""
 
+from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import asdict
 
 from eigenslide.core.locations import write_file
@@ -23,13 +25,16 @@ def tune(settings: TuneSettings) -> TuneReport:
 
 def search_and_register(settings: TuneSettings) -> tuple[TuneReport, SearchResult]:
     workspace, notes = Workspace.of(settings), Notes()
-    spec, test = build_spec(settings, notes)
+    spec, tests = build_spec(settings, notes)
     experiment = open_experiment(workspace)
-    with spec.features.held_for(repr(settings)):
-        result = search(spec, test, FitCache(spec, workspace), notes)
-        spec.features.pin()
-    if spec.train.grouping:
-        spec.features.grouping.write({**spec.features.grouping.read(), **spec.train.grouping})
+    with ExitStack() as stack:
+        for each in spec.inputs.values():
+            stack.enter_context(each.features.held_for(repr(settings)))
+        result = search(spec, tests, FitCache(spec, workspace), notes)
+        result.input.features.pin()
+    for each in spec.inputs.values():
+        if each.train.grouping:
+            each.features.grouping.write({**each.features.grouping.read(), **each.train.grouping})
     registered = record_search(workspace, experiment, result, asdict(settings))
     result.model.version, report = registered.version, None
     if settings.report:
@@ -47,13 +52,16 @@ def search_and_register(settings: TuneSettings) -> tuple[TuneReport, SearchResul
     ), result
 
 
-def search(spec: SearchSpec, test: Dataset, cache: FitCache, notes: Notes) -> SearchResult:
+def search(
+    spec: SearchSpec, tests: Mapping[str, Dataset], cache: FitCache, notes: Notes
+) -> SearchResult:
     """The test split is read only once the model is final."""
     strategy = run_search(spec, cache)
     result = select_best(cache, notes, screening_folds=strategy.screening_folds)
-    if not len(test):
+    features = result.input.features
+    if not len(test := tests[features.name]):
         return result
     held_out = score_held_out(
-        result.model, spec.features, test, notes, bag_size=spec.bag_size, bootstrap=spec.bootstrap
+        result.model, features, test, notes, bag_size=spec.bag_size, bootstrap=spec.bootstrap
     )
     return result.with_test(held_out, notes)

@@ -57,9 +57,10 @@ def job_routes(service: Service) -> APIRouter:
                 if regions
                 else "the model learned from annotated regions; give each slide's GeoJSON"
             )
-        model.prior_value(asked.clinical_value)
-        options = {name: getattr(asked, name) for name in SlideOptions.model_fields}
-        return JobSpec(slides=tuple(slides), regions=regions, **options)
+        model.check(query := asked.query())
+        return JobSpec(
+            slides=tuple(slides), regions=regions, slide_mpp=asked.slide_mpp, **vars(query)
+        )
 
     def existing(named: str) -> str:
         uri = service.roots.admit(named)

@@ -2,18 +2,29 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat
+from pydantic_core import from_json
 
 from eigenslide.core.settings import Frozen, Mpp
 from eigenslide.serving.jobs.runner import MAX_SLIDES
 from eigenslide.serving.settings import TileCount
 from eigenslide.store.recipe import Recipe
+from eigenslide.training.model.trained import Query
 
 Text = Annotated[str, Field(min_length=1, max_length=1024)]
 Coordinate = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 HeatmapFormat = Literal["png", "geojson"]
 
 _FEATURES = Field(description="The feature set, if not the server's own.")
+
+
+def _split(given: object) -> object:
+    (text,) = given if isinstance(given, list) and len(given) == 1 else (given,)
+    return text.split(",") if isinstance(text, str) else given
+
+
+_JSON_IF_TEXT = BeforeValidator(lambda given: from_json(given) if isinstance(given, str) else given)
+_WITH_COMMAS = BeforeValidator(_split)
 
 
 class Message(BaseModel):
@@ -25,8 +36,16 @@ class Message(BaseModel):
 class ScoreOptions(Message):
     clinical_value: str | None = None
     """The patient's value for the model's prior, such as the tumour's side."""
+    covariates: Annotated[dict[str, str | float | None], _JSON_IF_TEXT, Field(max_length=1000)] = {}
+    """The patient's value of each covariate. In a URL or a form, write it as JSON."""
+    horizons: Annotated[list[PositiveFloat], _WITH_COMMAS, Field(max_length=1000)] = []
+    """Times to give the probability of surviving to. In a URL or a form, use commas."""
     top_tiles: TileCount = 5
     """How many of the highest-scoring tiles to list."""
+
+    def query(self) -> Query:
+        covariates = {k: None if v is None else str(v) for k, v in self.covariates.items()}
+        return Query(self.clinical_value, covariates, self.horizons, self.top_tiles)
 
 
 class StoredRequest(ScoreOptions):
@@ -82,6 +101,7 @@ class ModelFacts(Frozen):
     aggregator: str
     threshold: float | None
     prior_column: str | None
+    covariates: list[str]
     least_tiles: int
     recipe_fingerprint: str
     recipe: Annotated[dict[str, Any], Field(description="How the vectors must have been made.")]

@@ -45,6 +45,7 @@ def scoring_routes(service: Service) -> APIRouter:
             aggregator=model.spec.configuration.aggregator,
             threshold=model.threshold,
             prior_column=model.prior.column if model.prior else None,
+            covariates=[covariate.name for covariate in model.covariates],
             least_tiles=predictor.least_tiles,
             recipe_fingerprint=model.recipe.fingerprint(),
             recipe=public_recipe(model.recipe),
@@ -57,7 +58,7 @@ def scoring_routes(service: Service) -> APIRouter:
         def answer() -> Answer:
             predictor = service.live.predictor
             patient = service.patients(asked.features, predictor.model).patient(asked.patient_id)
-            return patient.answer(predictor, asked.clinical_value, top_tiles=asked.top_tiles)
+            return patient.answer(predictor, asked.query())
 
         return service.metrics.count_answer(await service.compute(answer))
 
@@ -77,7 +78,7 @@ def scoring_routes(service: Service) -> APIRouter:
             predictor = service.live.predictor
             recipe = predictor.model.recipe
             bag, options = read_vectors(body, media_type, given, recipe, service.settings)
-            return predictor.answer(bag, options.clinical_value, top_tiles=options.top_tiles)
+            return predictor.answer(bag, options.query())
 
         async with service.bodies:
             # Joining the pieces at the end would hold the body twice, and block the event loop.

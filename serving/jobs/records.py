@@ -27,6 +27,7 @@ from eigenslide.core.locations import (
 )
 from eigenslide.core.settings import Frozen
 from eigenslide.training.model.predictor import Answer
+from eigenslide.training.model.trained import Query
 
 _ABANDONED_UPLOAD_S = 86_400
 _READS = 6
@@ -42,7 +43,12 @@ class JobSpec(Frozen):
     regions: str | None
     slide_mpp: float | None
     clinical_value: str | None
+    covariates: dict[str, str | None] = {}
+    horizons: tuple[float, ...] = ()
     top_tiles: int
+
+    def query(self) -> Query:
+        return Query(self.clinical_value, self.covariates, self.horizons, self.top_tiles)
 
 
 class Job(Frozen):

@@ -89,10 +89,10 @@ class SlideRunner:
         model = predictor.model
         slides = self._planned(job_id, spec, model)
         if not slides:
-            answer = predictor.no_score(NO_TISSUE, spec.clinical_value, slides=0, tiles=0)
+            answer = predictor.no_score(NO_TISSUE, spec.query(), slides=0, tiles=0)
             return {"answer": answer, "tiles_total": 0}
         bag = self._embedded(slides, model, progress)
-        answer, evidence = predictor.explained(bag, spec.clinical_value, top_tiles=spec.top_tiles)
+        answer, evidence = predictor.explained(bag, spec.query())
         patient = self._table.row(bag.slide_ids[0]).patient_id or bag.slide_ids[0]
         trained_on = model.knows(patient, (slide.record for slide in slides))
         answer, drawn = answer.model_copy(update={"trained_on": trained_on}), []

@@ -96,7 +96,7 @@ def test_a_study_runs_on_s3_and_mlflow_and_others_take_it_up(lab, slides, tiny_e
         assert second["tune"]["cv"] == first["tune"]["cv"]
 
         alone = s3.env | {"MLFLOW_TRACKING_URI": uri, "EIGENSLIDE_CACHE": str(folder / "fourth")}
-        words = ("predict", "models:/m@champion", slides / "s00.svs", "--workspace", "empty")
+        words = ("predict", "models:/m/1", slides / "s00.svs", "--workspace", "empty")
         (scored,) = run_json(*words, cwd=folder, env=alone)["predictions"]
     assert (scored["patient_id"], scored["tiles"]) == ("s00", 16)
     assert 0 < scored["probability"] < 1

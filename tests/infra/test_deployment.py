@@ -96,6 +96,8 @@ def stack(tmp_path_factory, tiny_encoder):
             curl = ["curl", "--silent", "--oauth2-bearer", token, url]
             return json.loads(machine.run([*curl, "--json", json.dumps(body)] if body else curl))
 
+        # The labels are arbitrary, so the model has no claim to be champion.
+        eigenslide("models promote models:/msi/1 --force")
         stored = eigenslide("predict models:/msi@champion --features set")["predictions"][0]
         yield SimpleNamespace(
             machine=machine,

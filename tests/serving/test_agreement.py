@@ -6,6 +6,7 @@ import pytest
 from command_line import run_json
 from fastapi.testclient import TestClient
 from http_servers import finished, local_client, mlflow_serving
+from tuning_cohorts import write_table
 
 import eigenslide
 from eigenslide.store import FeatureStore
@@ -78,3 +79,45 @@ def test_an_export_with_its_encoder_scores_a_slide_with_nothing_else(lab, tiny_e
         shutil.move(hidden, tiny_encoder)
     assert result["predictions"][0]["probability"] == pytest.approx(expected, abs=1e-3)
     assert result["version"] == 1
+
+
+@pytest.mark.usefixtures("ray_session")
+def test_a_survival_model_gives_one_risk_from_the_store_the_slide_http_and_mlflow(lab, tmp_path):
+    ids, where = list(lab.planted), {"workspace": lab.root}
+    months = [3 + n % 5 if n % 2 else 30 + n for n in range(16)]
+    write_table(
+        table := tmp_path / "t.csv",
+        id=ids,
+        months=months,
+        dead=["yes"] * 13 + ["no"] * 3,
+        age=range(50, 66),
+    )
+    options = {"target": "months", "event_column": "dead", "covariate": "age", "model": "os"}
+    model = lab.tune("mean", labels=table, **options).model_uri
+    asked = where | {"clinical": table, "horizon": 6}
+    stored = eigenslide.predict(model, features="vectors", **asked).predictions
+    assert stored[3].risk > stored[2].risk
+    answers = [dict(eigenslide.predict(model, lab.slides / "s03.svs", **asked).predictions[0])]
+    vectors = FeatureStore(lab.root / "store").open("vectors").bag("s03").features.tolist()
+    with local_client(model, slide_root=lab.slides, allow_missing_recipe=True, **where) as client:
+        known, text = (
+            {"covariates": {"age": 53}, "horizons": [6]},
+            {"covariates": '{"age": 53}', "horizons": "6"},
+        )
+        upload = {"slides": ("s03.svs", (lab.slides / "s03.svs").read_bytes())}
+        answers += [
+            finished(client, client.post("/v1/uploads", files=upload, data=text))["answer"],
+            client.post("/v1/score/patient", json={"patient_id": "s03", **known}).json(),
+            client.post("/v1/score/vectors", json={"vectors": vectors, **known}).json(),
+            client.post("/v1/score/vectors", json={"vectors": vectors}, params=text).json(),
+        ]
+    for answer in answers:
+        assert answer["risk"] == pytest.approx(stored[3].risk, abs=5e-3)
+        assert answer["survival"] == pytest.approx(stored[3].survival, abs=1e-3)
+    eigenslide.models_export(model, tmp_path / "model", **where)
+    rows = [{"patient_id": "s03", "vector": [*map(float, v)], "age": 53} for v in vectors]
+    with mlflows_app(tmp_path / "model") as client:
+        (theirs,) = client.post("/invocations", json={"dataframe_records": rows}).json()[
+            "predictions"
+        ]
+    assert theirs["risk"] == pytest.approx(stored[3].risk)

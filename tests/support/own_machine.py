@@ -37,7 +37,7 @@ class Machine:
     def run(self, command, env=None):
         process = self._open(command, env, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
         out, errors = process.communicate(timeout=300)
-        assert process.returncode == 0, (out, errors)
+        assert process.returncode == 0, f"{out[-3000:]}\n{errors[-3000:]}"
         return out
 
     def succeeds(self, command, env=None):

@@ -10,6 +10,7 @@ from eigenslide.core.settings import Workspace, values_of
 from eigenslide.store import FeatureStore, Recipe, SlideRecord
 from eigenslide.training.data.dataset import Notes
 from eigenslide.training.model.predictor import Predictor, loose_bag
+from eigenslide.training.model.trained import Query
 from eigenslide.training.settings import TuneSettings
 from eigenslide.training.tune import search
 from eigenslide.training.tuning.executors import LocalExecutor, run_search
@@ -89,4 +90,4 @@ def search_here(options, **more):
 
 
 def answer(model, tiles, clinical_value=None):
-    return Predictor(model, least_tiles=1).answer(loose_bag(tiles), clinical_value)
+    return Predictor(model, least_tiles=1).answer(loose_bag(tiles), Query(clinical_value))

@@ -15,14 +15,15 @@ import torch
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
+from eigenslide.core.arrays import Array
 from eigenslide.core.settings import settings
 from eigenslide.training.aggregators.network import (
     Attended,
     GatedAttention,
     each,
-    full_precision_loss,
     pool,
     shares,
+    task_loss,
 )
 from eigenslide.training.aggregators.neural import Fraction, Rate, Units
 from eigenslide.training.aggregators.tiles import TileAggregator, TileSettings
@@ -119,12 +120,18 @@ class _ClusteringAttention(GatedAttention):
         slopes = contrast[:, None] * self.classifier.weight
         return shares(attended, slopes, contrast @ self.classifier.bias)
 
-    def loss(self, bags: Sequence[Tensor], task: Task, targets: Tensor, weights: Tensor) -> Tensor:
-        (block,), (target,), (weight,) = map(self.attend, bags), targets, weights
-        share = self.settings.clustering_weight
-        clustering = weight * self._clustering_loss(*block, int(target.argmax()))
-        own = full_precision_loss(task, self.classify([block])[None], targets, weights)
-        return torch.lerp(own, clustering, share)
+    def loss(self, bags: Sequence[Tensor], task: Task, targets: Array, weights: Array) -> Tensor:
+        """Only classes have clusters."""
+        attended = list(map(self.attend, bags))
+        own = task_loss(
+            task, torch.stack([self.classify([each]) for each in attended]), targets, weights
+        )
+        share = self.settings.clustering_weight if task.score_names else 0
+        clustering = sum(
+            weight * self._clustering_loss(*each, int(target.argmax()) if share else 0)
+            for each, target, weight in zip(attended, targets, weights.tolist(), strict=True)
+        )
+        return own * (1 - share) + clustering * share
 
     def _clustering_loss(self, logits: Tensor, values: Tensor, label: int) -> Tensor:
         """The smooth SVM loss. Only the most attended tiles of the true class's branch belong."""
@@ -141,7 +148,6 @@ class _ClusteringAttention(GatedAttention):
 
 class Clam(TileAggregator[ClamSettings]):
     name = "clam"
-    tasks: ClassVar = {"classification"}
     Settings = ClamSettings
     grid: ClassVar = {"learning_rate": (2e-4, 5e-4)}
 

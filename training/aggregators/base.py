@@ -29,6 +29,8 @@ class Aggregator(ABC, Generic[S]):
     """A `@settings` dataclass in which every field has a default."""
     grid: ClassVar[Mapping[str, Sequence[object]]] = {}
     """The values that a search tries unless told otherwise, by setting."""
+    hospital_grid: ClassVar[Mapping[str, Sequence[object]]] = {}
+    """More of them, for a model that is meant for other hospitals than its own."""
     takes: ClassVar[Takes] = "features"
     tasks: ClassVar[Set[str] | None] = {"classification"}
     """The tasks that it can learn. None stands for any."""
@@ -38,6 +40,8 @@ class Aggregator(ABC, Generic[S]):
             raise InputError(f"aggregator {self.name!r} can't learn {task.name}; try 'mean'")
         self.settings, self.width, self.task = settings, width, task
         self.n_classes = task.n_scores
+        self.hospitals: Array | None = None
+        """Before `fit`, a search puts each training patient's hospital here, if it knows them."""
         if self.takes == "probabilities" and width not in (task.n_scores, task.n_outputs):
             raise InputError(
                 f"aggregator {self.name!r} needs tile probabilities of {task.n_scores} classes, "

@@ -152,7 +152,6 @@ class Idh1(TileAggregator[Idh1Settings]):
     Settings = Idh1Settings
     grid: ClassVar = {"pooling": ("mean", "max")}
     takes = "pixels"
-    tasks: ClassVar = {"classification"}
 
     def __init__(self, settings: Idh1Settings, *, width: int, task: Task) -> None:
         self.tile_px = _side(width)

@@ -9,6 +9,7 @@ from typing import Generic, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
+from eigenslide.core.arrays import Array
 from eigenslide.training.tasks.base import Task
 
 T = TypeVar("T")
@@ -64,15 +65,18 @@ class Network(nn.Module, ABC):
         """The outputs and the evidence."""
         return self.forward(bag), self.evidence(bag, contrast)
 
-    def loss(self, bags: Sequence[Tensor], task: Task, targets: Tensor, weights: Tensor) -> Tensor:
-        """Of one step's patients, each of whom has a single block."""
-        outputs = torch.stack([self.forward([rows]) for rows in bags])
-        return full_precision_loss(task, outputs, targets, weights)
+    def loss(self, bags: Sequence[Tensor], task: Task, targets: Array, weights: Array) -> Tensor:
+        """Something with the loss's gradient, for one step's patients, each in a single block."""
+        return task_loss(
+            task, torch.stack([self.forward([rows]) for rows in bags]), targets, weights
+        )
 
 
-def full_precision_loss(task: Task, outputs: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-    with torch.autocast(outputs.device.type, enabled=False):
-        return task.loss(outputs.float(), targets, weights)
+def task_loss(task: Task, outputs: Tensor, targets: Array, weights: Array) -> Tensor:
+    """Linear in the outputs, with the gradient that the task works out for them."""
+    outputs = outputs.float()
+    _, gradient = task.loss(outputs.detach().cpu().numpy().astype(float), targets, weights)
+    return (outputs * outputs.new_tensor(gradient)).sum()
 
 
 Attended = Blocks[tuple[Tensor, Tensor]]

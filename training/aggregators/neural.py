@@ -1,9 +1,9 @@
 """An aggregator that is a network: its training loop, predicting and saving."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, replace
 from functools import cache
 from typing import Annotated, ClassVar, Literal, TypeVar
 
@@ -90,9 +90,12 @@ def train(
     A step runs in mixed precision when its rows are bf16.
     """
     parameters: list[Tensor] = list(network.parameters())
-    optimiser, size = _Adam(parameters, settings, betas), task.patients_per_step
-    targets = parameters[0].new_tensor(task.loss_targets(labels, smoothing=settings.smoothing))
-    weights = parameters[0].new_tensor(task.weights(labels) / size)
+    size = task.patients_per_step
+    # Fewer, steadier steps can be longer (Malladi et al. 2022).
+    faster = replace(settings, learning_rate=min(1, settings.learning_rate * size**0.5))
+    optimiser = _Adam(parameters, faster, betas)
+    targets = task.loss_targets(labels, smoothing=settings.smoothing)
+    weights = task.weights(labels) / size
     # Without a start of its own for each patient, an epoch could be all small sub-bags.
     starts = rng.integers(1 << 30, size=len(bags)).tolist()
 
@@ -109,7 +112,7 @@ def train(
                 step = slice(first, first + size)
                 rows = [rows_in(epoch, patient) for patient in order[step]]
                 mixed = any(each.dtype == torch.bfloat16 for each in rows)
-                with torch.autocast(targets.device.type, torch.bfloat16, enabled=mixed):
+                with torch.autocast(rows[0].device.type, torch.bfloat16, enabled=mixed):
                     loss = network.loss(rows, task, own_targets[step], own_weights[step])
                 optimiser.step(loss)
     network.eval()
@@ -157,7 +160,7 @@ class NeuralAggregator(Aggregator[S]):
     """Subclasses give the network, and say how a summary becomes its rows."""
 
     betas: ClassVar[tuple[float, float]] = (0.9, 0.999)
-    tasks: ClassVar[Set[str] | None] = None
+    tasks = None
     network: Network
     device = torch.device("cpu")
 

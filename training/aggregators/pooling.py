@@ -7,12 +7,13 @@ from itertools import chain
 from typing import ClassVar
 
 import numpy as np
-from pydantic import PositiveFloat
+from pydantic import NonNegativeFloat, PositiveFloat
 
 from eigenslide.core.arrays import Array, blocks, project
 from eigenslide.core.settings import settings
 from eigenslide.training.aggregators.base import Aggregator, Bags
 from eigenslide.training.aggregators.summaries import Max, Mean
+from eigenslide.training.tasks.linear import fit_linear
 
 _MAX_PATIENTS = 512
 
@@ -59,17 +60,24 @@ class PoolingSettings:
     _: KW_ONLY
     C: PositiveFloat = 10.0
     """Inverse strength of the L2 penalty. It is divided by the width, to suit every encoder."""
+    hospital_penalty: NonNegativeFloat = 0.0
+    """How strongly to avoid the directions in which the training hospitals' means differ."""
 
 
 class _Pooling(Aggregator[PoolingSettings]):
     Settings = PoolingSettings
     tasks = None
     grid: ClassVar = {"C": (1.0, 10.0, 100.0)}
+    hospital_grid: ClassVar = {"C": (0.3, 1.0, 10.0, 100.0), "hospital_penalty": (0.0, 2.0, 30.0)}
 
     @property
     def complexity(self) -> tuple[float, ...]:
+        """A near tie goes to what does best at other hospitals, and else to a middling penalty."""
+        inverse, resistance = self.settings.C, self.settings.hospital_penalty
+        if resistance:
+            return (1, 0, abs(math.log(inverse)) + abs(math.log(resistance / 2)), inverse)
         # Sub-bags are noisier than whole bags, so on them a near tie shouldn't go to the lowest C.
-        return (1, abs(math.log(self.settings.C / PoolingSettings().C)), self.settings.C)
+        return (1, 1, abs(math.log(inverse / PoolingSettings().C)), inverse)
 
     def fit(self, bags: Bags, labels: Array, *, seed: int, device: str = "cpu") -> None:
         from sklearn.preprocessing import StandardScaler
@@ -82,10 +90,27 @@ class _Pooling(Aggregator[PoolingSettings]):
         scale = usable_scale(centre, variance)
         rows -= centre
         rows /= scale
-        penalty = self.width / self.settings.C
-        slopes, intercepts = self.task.fit_linear(rows, targets, weights, penalty=penalty)
-        slopes = slopes / scale
-        self.load_state({"slopes": slopes, "intercepts": intercepts - slopes @ centre})
+        goals = self.task.loss_targets(targets)
+        fit = fit_linear(
+            lambda outputs: self.task.loss(outputs, goals, weights),
+            rows,
+            self.task.n_outputs,
+            penalty=self.width / self.settings.C,
+            avoided=self._hospital_means(rows, [len(summaries) for summaries in bags]),
+        )
+        slopes = self.task.for_each_score(fit.slopes.T).T / scale
+        intercepts = self.task.for_each_score(fit.intercepts) - slopes @ centre
+        self.load_state({"slopes": slopes, "intercepts": intercepts})
+
+    def _hospital_means(self, rows: Array, counts: Sequence[int]) -> Array | None:
+        """Scaled so that at a penalty of 1, hospitals' mean outputs cost as much as errors do."""
+        if self.hospitals is None or not self.settings.hospital_penalty:
+            return None
+        members = (self.hospitals == np.unique(self.hospitals)[:, None]) / counts
+        shares = np.repeat(members, counts, axis=1).astype(rows.dtype)
+        patients, sums = shares.sum(axis=1, keepdims=True), shares @ rows
+        deviations = sums / patients - sums.sum(axis=0) / len(counts)
+        return np.asarray(deviations * np.sqrt(patients * self.settings.hospital_penalty / 4))
 
     def predict(self, summaries: Sequence[Array]) -> Array:
         outputs = np.reshape([self._slopes @ row for row in summaries], (-1, self.task.n_scores))

@@ -4,6 +4,8 @@ from importlib.metadata import entry_points
 from pkgutil import resolve_name
 from typing import Any
 
+from pydantic import Field
+
 from eigenslide.core.errors import InputError
 from eigenslide.core.settings import Frozen
 from eigenslide.training.aggregators.base import Aggregator
@@ -83,9 +85,11 @@ def _import_path(name: str) -> str:
 class Configuration(Frozen):
     aggregator: str
     settings: dict[str, Any]
+    features: str = Field("", exclude=True)
+    """In a search, the feature set that it reads."""
 
     def __hash__(self) -> int:
-        return hash(self.model_dump_json())
+        return hash((self.features, self.model_dump_json()))
 
     def build(self, width: int, task: Task) -> Aggregator[Any]:
         """An aggregator that is yet to be fitted."""

@@ -1,12 +1,13 @@
 """Which hospital each patient comes from."""
 
 import re
+from collections.abc import Collection
 
 from eigenslide.core.identifiers import tcga_barcode
 from eigenslide.core.table_files import name_key
 from eigenslide.core.tables import is_missing
 from eigenslide.training.cohorts.patients import PatientTable, read_texts
-from eigenslide.training.cohorts.settings import LabelSettings
+from eigenslide.training.cohorts.settings import TableSettings
 from eigenslide.training.cohorts.spellings import usual_spellings
 
 UNKNOWN_HOSPITAL = "unknown"
@@ -23,7 +24,7 @@ _MIN_PATIENTS_TO_JUDGE = 10
 
 
 def read_hospitals(
-    patients: PatientTable, settings: LabelSettings
+    patients: PatientTable, settings: TableSettings, *, taken: Collection[str] = ()
 ) -> tuple[tuple[str, ...] | None, list[str]]:
     """From the user's column, else from one that is named for them, else from TCGA barcodes."""
     barcodes = {p: barcode.hospital for p in patients.rows if (barcode := tcga_barcode(p))}
@@ -31,7 +32,7 @@ def read_hospitals(
     if settings.hospital_column:
         known = read_texts(patients, settings.hospital_column)
     else:
-        for column in _named_for_hospitals(patients, settings):
+        for column in named_for_hospitals(patients, taken):
             stated = _first_texts(patients, column)
             # "Hospital No" is as often each patient's own record number.
             are_ids = len(set(stated.values())) > max(0.9 * len(stated), _MIN_PATIENTS_TO_JUDGE)
@@ -42,14 +43,13 @@ def read_hospitals(
     return (hospitals if known else None), notes
 
 
-def _named_for_hospitals(patients: PatientTable, settings: LabelSettings) -> list[str]:
+def named_for_hospitals(patients: PatientTable, taken: Collection[str]) -> list[str]:
     table = patients.table
     return [
         column
         for pattern in _HOSPITAL_NAMES
         for column in table.columns
-        if pattern.fullmatch(name_key(column))
-        and column not in (table.column(settings.target), patients.id_column)
+        if pattern.fullmatch(name_key(column)) and column not in (*taken, patients.id_column)
     ]
 
 

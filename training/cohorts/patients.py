@@ -13,7 +13,7 @@ from eigenslide.core.errors import InputError, some_of
 from eigenslide.core.identifiers import IdIndex, patient_id_of, tcga_barcode
 from eigenslide.core.table_files import name_key
 from eigenslide.core.tables import Table, is_missing, read_table
-from eigenslide.training.cohorts.spellings import number_in, side_of, usual_spellings
+from eigenslide.training.cohorts.spellings import numbers_in, side_of, usual_spellings
 
 T = TypeVar("T")
 
@@ -102,6 +102,10 @@ class PatientTable:
         merged: dict[str, T] = {}
         conflicts: dict[str, list[int]] = {}
         for patient, rows in self.rows.items():
+            if len(rows) == 1:
+                if (value := values[rows[0]]) is not None:
+                    merged[patient] = value
+                continue
             distinct = {value: row for row in reversed(rows) if (value := values[row]) is not None}
             if len(distinct) > 1:
                 conflicts[patient] = sorted(distinct.values())
@@ -143,7 +147,7 @@ def read_texts(patients: PatientTable, column: str) -> dict[str, str]:
 def read_numbers(patients: PatientTable, column: str) -> dict[str, float]:
     """Each patient's number. Patients without one are absent."""
     cells = patients.table.cells(column)
-    numbers = {cell: number_in(cell) for cell in set(cells)}
+    numbers = numbers_in(cells)
     for rows in patients.rows.values():
         for row in rows:
             if numbers[cells[row]] is None and not is_missing(cells[row]):
@@ -152,6 +156,14 @@ def read_numbers(patients: PatientTable, column: str) -> dict[str, float]:
                     "isn't plainly a number; correct or empty it"
                 )
     return patients.merge(column, [numbers[cell] for cell in cells])
+
+
+def read_values(patients: PatientTable, column: str) -> dict[str, str]:
+    """As `read_texts`, but a column of numbers is spelled so that each cell can be read alone."""
+    cells = [cell for cell in set(patients.table.cells(column)) if not is_missing(cell)]
+    if None in numbers_in(cells).values():
+        return read_texts(patients, column)
+    return {patient: f"{number:.15g}" for patient, number in read_numbers(patients, column).items()}
 
 
 def read_sides(patients: PatientTable, column: str) -> dict[str, str]:
@@ -195,14 +207,14 @@ class ClinicalValues(Mapping[str, str | None]):
 
 
 def read_clinical(
-    table_uri: str, *, column: str, sides: bool, id_column: str | None = None
-) -> Mapping[str, str | None]:
-    """Every patient's side, or text, from one column. None where it is unknown."""
-    table = read_table(table_uri, wanted=[column, *([id_column] if id_column else ID_COLUMNS)])
-    column = table.column(column)
-    patients = group_by_patient(table, find_id_column(table, named=id_column, taken=[column]))
-    values = (read_sides if sides else read_texts)(patients, column)
-    return ClinicalValues({patient: values.get(patient) for patient in patients.rows})
+    table_uri: str, columns: Sequence[str], *, sides: bool = False, id_column: str | None = None
+) -> list[ClinicalValues]:
+    """For each column, every patient's side or value. None where it is unknown."""
+    table = read_table(table_uri, wanted=[*columns, *([id_column] if id_column else ID_COLUMNS)])
+    columns = list(map(table.column, columns))
+    patients = group_by_patient(table, find_id_column(table, named=id_column, taken=columns))
+    read = [(read_sides if sides else read_values)(patients, column) for column in columns]
+    return [ClinicalValues({p: values.get(p) for p in patients.rows}) for values in read]
 
 
 def read_slide_names(patients: PatientTable, slide_table: str | None) -> dict[str, tuple[str, ...]]:

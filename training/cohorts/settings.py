@@ -3,8 +3,11 @@
 from dataclasses import KW_ONLY
 from typing import Annotated, Literal
 
+from pydantic import Field
+
 from eigenslide.core.settings import Location, OneOrMore, WorkspaceSettings, settings
 
+Tables = Annotated[tuple[Location, ...], OneOrMore]
 SlideType = Literal["diagnostic", "frozen", "normal", "all"]
 
 
@@ -22,32 +25,52 @@ class PatientSettings(WorkspaceSettings):
 
 
 @settings
-class LabelSettings(PatientSettings):
-    """What every verb that reads labels takes."""
+class TableSettings(PatientSettings):
+    """How to find the patients in clinical tables."""
 
     _: KW_ONLY
-    target: str
-    """Column that holds the label."""
-    task: str | None = None
-    """What kind of label it is. By default classification."""
-    positive: Annotated[tuple[str, ...], OneOrMore] = ()
-    """Value of the target that counts as positive. May be repeated."""
-    negative: Annotated[tuple[str, ...], OneOrMore] = ()
-    """Value that counts as negative. With both named, patients with other values are left out."""
-    relabel: Annotated[tuple[str, ...], OneOrMore] = ()
-    """VALUE=CLASS reads a value as that class; VALUE= leaves its patients out. May be repeated."""
     id_column: str | None = None
     """Column that holds the patient id, if it isn't evident."""
     sheet: str | None = None
     """Sheet of the workbook, if more than one has the target."""
-    side_column: str | None = None
-    """Column with the colorectal tumour's side, anatomic site or ICD code, for the side prior."""
-    prior_column: str | None = None
-    """Any other column to build the prior from, of categories or of numbers."""
+    where: Annotated[str, Field(max_length=100_000)] | None = None
+    """Keep the rows that match, as in: project = 'KIRC' and age > 50."""
     hospital_column: str | None = None
     """Column that names the hospital, if neither its name nor TCGA barcodes make it evident."""
     split_column: str | None = None
     """Column that puts each patient in train, val or test."""
+
+
+@settings
+class TargetSettings:
+    """How to read one target."""
+
+    _: KW_ONLY
+    target: str
+    """Column that holds the label: a class, a measurement, or the time to an event."""
+    task: str | None = None
+    """classification, regression or survival. By default, what the table suggests."""
+    event_column: str | None = None
+    """Column that says whether the time in --target ended in the event. It implies survival."""
+    positive: Annotated[tuple[str, ...], OneOrMore] = ()
+    """Value of the target that counts as positive, or that marks an event. May be repeated."""
+    negative: Annotated[tuple[str, ...], OneOrMore] = ()
+    """Value that counts as negative. With both named, patients with other values are left out."""
+    relabel: Annotated[tuple[str, ...], OneOrMore] = ()
+    """VALUE=CLASS reads a value as that class; VALUE= leaves its patients out. May be repeated."""
+
+
+@settings
+class LabelSettings(TableSettings, TargetSettings):
+    """What every verb that reads labels takes."""
+
+    _: KW_ONLY
+    covariate: Annotated[tuple[str, ...], OneOrMore] = ()
+    """Column, such as age or stage, that the model uses beside the image. May be repeated."""
+    side_column: str | None = None
+    """Column with the colorectal tumour's side, anatomic site or ICD code, for the side prior."""
+    prior_column: str | None = None
+    """Any other column to build the prior from, of categories or of numbers."""
     fold_column: str | None = None
     """Column with your own cross-validation folds."""
 
@@ -56,8 +79,8 @@ class LabelSettings(PatientSettings):
 class CohortSettings(LabelSettings):
     """Show how a clinical table is read."""
 
-    table: Location
-    """The clinical table: CSV, TSV, Excel or Parquet."""
+    table: Tables
+    """The clinical table: CSV, TSV, Excel or Parquet. Several are joined by patient."""
     _: KW_ONLY
     features: str | None = None
     """Feature set to match the patients with."""

@@ -47,3 +47,8 @@ def of_other_types(slide_ids: Iterable[str], wanted: SlideType | None) -> dict[s
         for slide_id in slide_ids
         if wanted not in (None, "all") and (own := type_of_slide(slide_id)) not in (None, wanted)
     }
+
+
+def preferred_sample(samples: Iterable[str], slide_type: SlideType | None) -> str | None:
+    """The lowest number, which is the primary tumour, unless normal tissue is wanted."""
+    return min(samples, key=lambda s: (is_normal(s) != (slide_type == "normal"), s), default=None)

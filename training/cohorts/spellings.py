@@ -7,13 +7,17 @@ transverse colon, and a site that isn't specified, have no side.
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
+from eigenslide.core.errors import InputError, some_of
 from eigenslide.core.tables import is_missing
 
 Split = Literal["train", "val", "test"]
 
+MAX_NUMBERED_CATEGORIES = 10
+_NUMBER = re.compile(r"[\s<>=≤≥]*([-+]?[.,]?\d[\d.,]*(?:e[-+]?\d\d?)?)\s*[+%]?\s*", re.IGNORECASE)
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 _SYNONYMS = {
     **dict.fromkeys(("y", "true"), "yes"),
     **dict.fromkeys(("n", "false"), "no"),
@@ -67,17 +71,52 @@ def usual_spellings(cells: Iterable[str]) -> dict[str, str]:
 
 
 def number_in(cell: str) -> float | None:
-    """The number that a cell holds. A bound, such as the `>89` of a masked age, counts as one.
+    """The number that a cell holds, going by that cell alone."""
+    return numbers_in([cell])[cell]
 
-    `1,200` is none, since its comma may mark thousands or decimals.
+
+def numbers_in(cells: Iterable[str]) -> dict[str, float | None]:
+    """The number in each cell of a column. A bound, such as the `>89` of a masked age, is one.
+
+    `1,200` is none unless another cell shows whether commas mark decimals or thousands.
     """
-    text = unicodedata.normalize("NFKC", cell).replace("\u2212", "-")
-    found = re.fullmatch(
-        r"[\s<>=≤≥]*([-+]?(\d+[.,]?\d*|\.\d+)(e[-+]?\d\d?)?)\s*[+%]?\s*", text, re.I
-    )
-    if not found or len(found[1]) > 100 or re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", found[1]):
-        return None
-    return float(found[1].replace(",", "."))
+    digits = {cell: _digits(cell) for cell in set(cells)}
+    with_comma = [text for text in digits.values() if "," in text]
+    decimal = any(not _THOUSANDS.fullmatch(text) for text in with_comma)
+    grouping = bool(with_comma) and any("." in t or t.count(",") > 1 for t in digits.values())
+    numbers: dict[str, float | None] = {}
+    for cell, text in digits.items():
+        if decimal:
+            swapped = text.translate({ord(","): ".", ord("."): ","})
+            text = (
+                swapped.replace(",", "")
+                if _THOUSANDS.fullmatch(swapped)
+                else text.replace(",", ".")
+            )
+        elif grouping:
+            text = text.replace(",", "")
+        try:
+            numbers[cell] = float(text)
+        except ValueError:
+            numbers[cell] = None
+    return numbers
+
+
+def _digits(cell: str) -> str:
+    text = cell if cell.isascii() else unicodedata.normalize("NFKC", cell).replace("\u2212", "-")
+    found = _NUMBER.fullmatch(text) if len(text) < 100 else None
+    return found[1] if found else ""
+
+
+def are_numbers(values: Sequence[str], column: str, *, min_count: int) -> bool:
+    """Whether these distinct values are more than `min_count` numbers, rather than categories."""
+    words = [value for value in values if number_in(value) is None]
+    numbers = len(values) - len(words)
+    if words and numbers > max(MAX_NUMBERED_CATEGORIES, len(words)):
+        raise InputError(
+            f"column {column!r} holds numbers, but also {some_of(words)}; correct or empty those"
+        )
+    return not words and numbers > min_count
 
 
 def natural_order(text: str) -> list[tuple[int, str]]:

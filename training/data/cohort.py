@@ -11,20 +11,18 @@ from numpy.typing import NDArray
 
 from eigenslide.core.arrays import Array
 from eigenslide.core.errors import InputError, some_of
-from eigenslide.core.tables import Table, is_missing, read_table
+from eigenslide.core.tables import Table, is_missing
 from eigenslide.training.cohorts.hospitals import read_hospitals
 from eigenslide.training.cohorts.patients import (
-    ID_COLUMNS,
     PatientTable,
-    find_id_column,
-    group_by_patient,
     read_sides,
     read_slide_names,
     read_texts,
+    read_values,
     samples_of_rows,
 )
 from eigenslide.training.cohorts.settings import LabelSettings
-from eigenslide.training.cohorts.slide_types import is_normal
+from eigenslide.training.cohorts.slide_types import preferred_sample
 from eigenslide.training.cohorts.spellings import (
     SPLITS,
     Split,
@@ -32,14 +30,17 @@ from eigenslide.training.cohorts.spellings import (
     usual_spellings,
     value_key,
 )
+from eigenslide.training.cohorts.tables import matching, patient_table, read_tables
 from eigenslide.training.tasks.base import Strata, Task
+from eigenslide.training.tasks.covariates import Covariate, design_matrix
 from eigenslide.training.tasks.predictions import Patients
-from eigenslide.training.tasks.registry import task_class
+from eigenslide.training.tasks.registry import read_labels
 
 T = TypeVar("T")
 
 
 NO_FOLD = -1
+NOT_MATCHED = "doesn't match --where"
 
 _LEAK = "a model would be scored on a patient that it learned from, so give each patient one value"
 
@@ -54,6 +55,7 @@ class Cohort:
     hospitals: tuple[str, ...] | None = None
     clinical: tuple[str | None, ...] | None = None
     """What the prior reads: "left" or "right", or the prior column's text. None is unknown."""
+    covariates: Mapping[str, tuple[str | None, ...]] = field(default_factory=dict)
     splits: tuple[Split, ...] | None = None
     folds: NDArray[np.int64] | None = None
     """The user's folds, numbered from 0. Test patients have `NO_FOLD`."""
@@ -84,13 +86,16 @@ class Cohort:
     def in_split(self, split: Split) -> Array:
         return np.array([own == split for own in self.splits or ["train"] * len(self)])
 
-    def patients(self, folds: Array | None = None) -> Patients:
+    def patients(
+        self, folds: Array | None = None, covariates: Sequence[Covariate] = ()
+    ) -> Patients:
         return Patients.of(
             self.targets,
             ids=self.patient_ids,
             folds=folds,
             hospitals=self.hospitals,
             clinical=self.clinical,
+            covariates=design_matrix(covariates, self.covariates, len(self)),
         )
 
     def take(self, indices: Iterable[int] | NDArray[np.integer] | NDArray[np.bool_]) -> Self:
@@ -107,26 +112,30 @@ class Cohort:
             targets=self.targets[at],
             hospitals=None if self.hospitals is None else pick(self.hospitals),
             clinical=None if self.clinical is None else pick(self.clinical),
+            covariates={name: pick(values) for name, values in self.covariates.items()},
             splits=None if self.splits is None else pick(self.splits),
             folds=None if self.folds is None else self.folds[at],
         )
 
 
-def read_cohort(table_uri: str, settings: LabelSettings) -> Cohort:
+def read_cohort(tables: str | Sequence[str], settings: LabelSettings) -> Cohort:
     """Read the patients who have a label. Show `notes` to the user: they say what was chosen."""
-    everyone = _read_patients(table_uri, settings)
+    listed = _read_patients(tables, settings)
+    everyone = matching(listed, settings.where) if settings.where else listed
     table = everyone.table
     cells, samples = table.cells(settings.target), samples_of_rows(table, everyone.id_column)
     everyone, notes = _one_sample_where_they_differ(everyone, samples, settings)
-    task, labels, label_notes = task_class(settings.task).read_labels(everyone, settings)
+    task, labels, label_notes, reasons = read_labels(everyone, settings)
     excluded = {
-        patient: _why_unlabelled(settings.target, [cells[row].strip() for row in rows])
+        patient: reasons.get(patient)
+        or _why_unlabelled(settings.target, [cells[row].strip() for row in rows])
         for patient, rows in everyone.rows.items()
         if patient not in labels
     }
+    excluded |= {patient: NOT_MATCHED for patient in listed.rows if patient not in everyone.rows}
     patients = everyone.without(excluded)
 
-    splits = _read_splits(patients, settings.split_column) if settings.split_column else None
+    splits = read_splits(patients, settings.split_column) if settings.split_column else None
     if splits is not None:
         excluded |= {p: "no split" for p in patients.rows if p not in splits}
     tested = {patient for patient, split in (splits or {}).items() if split == "test"}
@@ -138,13 +147,19 @@ def read_cohort(table_uri: str, settings: LabelSettings) -> Cohort:
     ids = tuple(patients.rows)
     kept, training = [labels[p] for p in ids], [labels[p] for p in ids if p not in tested]
     task, task_notes = task.for_labels(kept, training, settings.target)
-    hospitals, hospital_notes = read_hospitals(patients, settings)
+    hospitals, hospital_notes = read_hospitals(
+        patients, settings, taken=[table.column(settings.target)]
+    )
     return Cohort(
         patient_ids=ids,
         task=task,
         targets=task.targets(kept),
         hospitals=hospitals,
         clinical=_read_prior_values(patients, settings),
+        covariates={
+            column: tuple(map(read_values(patients, column).get, ids))
+            for column in map(table.column, settings.covariate)
+        },
         splits=None if splits is None else tuple(splits[patient] for patient in ids),
         folds=None if folds is None else np.array([folds[p] for p in ids], dtype=np.int64),
         excluded=dict(sorted(excluded.items())),
@@ -153,7 +168,9 @@ def read_cohort(table_uri: str, settings: LabelSettings) -> Cohort:
             for patient, rows in everyone.rows.items()
             if patient not in labels and not all(is_missing(cells[row]) for row in rows)
         ),
-        slide_names=read_slide_names(everyone, settings.slide_table),
+        slide_names=read_slide_names(
+            replace(listed, rows=listed.rows | everyone.rows), settings.slide_table
+        ),
         samples=_labelled_samples(patients, cells, samples),
         id_column=everyone.id_column,
         task_notes=tuple(task_notes),
@@ -178,26 +195,29 @@ def _labelled_samples(
     return {p: frozenset(filter(None, own)) for p, own in labelled.items() if all(own)}
 
 
-def _read_patients(table_uri: str, settings: LabelSettings) -> PatientTable:
+def _read_patients(uris: str | Sequence[str], settings: LabelSettings) -> PatientTable:
     if settings.side_column and settings.prior_column:
         raise InputError("a model has one prior; pass --side-column or --prior-column, not both")
+    if settings.covariate and (prior := settings.side_column or settings.prior_column):
+        raise InputError(f"a model has covariates or a prior; pass {prior!r} as a --covariate too")
     others = [
+        *settings.covariate,
         settings.side_column,
         settings.prior_column,
         settings.hospital_column,
         settings.split_column,
         settings.fold_column,
     ]
-    named = [settings.target, *filter(None, others)]
-    ids = [settings.id_column] if settings.id_column else ID_COLUMNS
-    table = read_table(table_uri, wanted=[*named, *ids], sheet=settings.sheet)
-    target, *columns = map(table.column, named)
-    if not table.rows:
-        raise InputError(f"{table.source} has a header and no rows; add one for each patient")
-    id_column = find_id_column(table, named=settings.id_column, taken=[target, *columns])
-    if target in (id_column, *columns):
-        raise InputError(f"column {target!r} is the target, so it can't also serve another option")
-    return group_by_patient(table, id_column)
+    targets = [settings.target, *filter(None, [settings.event_column])]
+    named = [*targets, *filter(None, others)]
+    patients = patient_table(read_tables(uris, settings, named), settings, named)
+    columns = [*map(patients.table.column, named), patients.id_column]
+    for target in columns[: len(targets)]:
+        if columns.count(target) > 1:
+            raise InputError(
+                f"column {target!r} is the target, so it can't also serve another option"
+            )
+    return patients
 
 
 def _one_sample_where_they_differ(
@@ -209,7 +229,7 @@ def _one_sample_where_they_differ(
         labelled = [(samples[r], value_key(cells[r])) for r in own if not is_missing(cells[r])]
         named = {sample for sample, _ in labelled if sample}
         if len(named) > 1 and len({label for _, label in labelled}) > 1:
-            kept = min(named, key=lambda s: (is_normal(s) != (settings.slide_type == "normal"), s))
+            kept = preferred_sample(named, settings.slide_type)
             rows[patient] = [row for row in own if samples[row] in (kept, None)]
     if (
         len({value_key(cells[r]) for own in rows.values() for r in own if not is_missing(cells[r])})
@@ -227,7 +247,7 @@ def _why_unlabelled(target: str, cells: list[str]) -> str:
     return f"{target} is {cell!r}" if cell else f"{target} is empty"
 
 
-def _read_splits(patients: PatientTable, column: str) -> dict[str, Split]:
+def read_splits(patients: PatientTable, column: str) -> dict[str, Split]:
     cells = patients.table.cells(column)
     splits = {cell: SPLITS.get(value_key(cell).removesuffix(" set")) for cell in set(cells)}
     unknown = {

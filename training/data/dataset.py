@@ -26,7 +26,7 @@ from eigenslide.training.cohorts.settings import PatientSettings, SlideType
 from eigenslide.training.data.bags import BagRef, read_thinned
 from eigenslide.training.data.cohort import Cohort
 from eigenslide.training.data.join import join
-from eigenslide.training.evaluation.shortcuts import draw_count, matched_draws, size_predicts_label
+from eigenslide.training.evaluation.shortcuts import draw_count, matched_draws, size_predicts
 from eigenslide.training.settings import BagSize
 
 log = logging.getLogger(__name__)
@@ -72,6 +72,8 @@ class Dataset(Cohort):
     """Labelled patients with their slides."""
 
     slides: Mapping[str, Sequence[SlideRecord]]
+    table_ids: Mapping[str, Sequence[str]]
+    """The ids that the table has for each patient."""
     copies: Sequence[Sequence[str]]
     """Groups of patients who share a slide's content."""
     slide_type: SlideType | None = None
@@ -105,11 +107,15 @@ class Dataset(Cohort):
         """
         parts = np.zeros(len(self)) if parts is None else parts
         groups = [np.flatnonzero(parts == part) for part in np.unique(parts)]
-        sizes, strata, bags = self.sizes, self.strata.codes, self.whole_bags()
-        predictive = any(size_predicts_label(sizes[g], strata[g], level=level) for g in groups)
+        sizes, targets, bags = self.sizes, self.targets, self.whole_bags()
+        predictive = any(
+            size_predicts(self.task, targets[g], sizes[g], level=level) for g in groups
+        )
         matched = bag_size == "match" or (predictive and bag_size == "auto")
         for rows in groups if matched else ():
-            drawn = matched_draws(sizes[rows], strata[rows], draws=draw_count(len(self)), seed=seed)
+            # Within a stratum, size still follows the label, so the strata must be narrow.
+            strata = self.task.strata(targets[rows], int(np.clip(len(rows) // 10, 2, 20))).codes
+            drawn = matched_draws(sizes[rows], strata, draws=draw_count(len(self)), seed=seed)
             for row, draws in zip(rows, drawn, strict=True):
                 if min(draws.sizes) < sizes[row]:
                     bags[row] = replace(bags[row], draws=draws)
@@ -163,6 +169,7 @@ def dataset_of(
     return Dataset(
         **vars(replace(joined.cohort, excluded=excluded)),
         slides=slides,
+        table_ids=joined.table_ids,
         copies=joined.copies,
         slide_type=joined.slide_type,
         grouping=joined.grouping,

@@ -22,6 +22,8 @@ from eigenslide.training.data.cohort import Cohort
 class Joined:
     cohort: Cohort
     """The patients who have a label and tiles, under the ids to split folds by."""
+    table_ids: Mapping[str, tuple[str, ...]]
+    """The ids that the table has for each of those patients."""
     slides: Mapping[str, tuple[str, ...]]
     """Each of those patients' finished slides."""
     only_in_table: tuple[str, ...]
@@ -82,6 +84,7 @@ def join(
         cohort=_with_hospitals(
             replace(cohort.take([rows[p][0] for p in usable]), patient_ids=tuple(usable)), usable
         ),
+        table_ids={p: tuple(cohort.patient_ids[row] for row in rows[p]) for p in usable},
         slides={p: tuple(sorted(r.slide_id for r in found)) for p, found in usable.items()},
         only_in_table=tuple(p for p in cohort.patient_ids if p not in owned),
         only_in_store=tuple(sorted({_patient(record) for record in records} - reached)),
@@ -219,6 +222,7 @@ def _check_agreement(cohort: Cohort, patient: str, rows: list[int]) -> None:
         "folds": own.folds,
         "hospitals": own.hospitals,
         "clinical values": own.clinical,
+        **{f"values of {name!r}": values for name, values in own.covariates.items()},
     }
     for name, values in columns.items():
         if values is not None and len(set(values)) > 1:

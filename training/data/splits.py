@@ -91,7 +91,7 @@ def assign_folds(
     ranked = in_mixed_folds(dataset.strata.codes[validated], folds[validated])
     if not ranked.all():
         notes.add(
-            f"{(~ranked).sum():,} patients lie in folds of one class, so the "
+            f"{(~ranked).sum():,} patients lie in folds of one {dataset.strata.noun}, so the "
             f"{dataset.task.main_title()} rests on the other {ranked.sum():,}"
         )
     return folds
@@ -106,7 +106,7 @@ def _by_hospital(dataset: Dataset, count: int, seed: int, notes: Notes) -> Array
             tied = ", which share slides" if len(senders) > 1 else ""
             raise InputError(
                 f"every {name!r} patient comes from hospital {some_of(senders)}{tied}, so a model "
-                "could learn the hospital in place of the class, and no other hospital could show "
+                "could learn the hospital in place of the label, and no other hospital could show "
                 "it. Add such patients from elsewhere; --no-hospital-folds gives an estimate that "
                 "holds for these hospitals alone"
             )
@@ -124,7 +124,7 @@ def _by_hospital(dataset: Dataset, count: int, seed: int, notes: Notes) -> Array
         folds = max(divisions, key=lambda division: division[0])[1]
     made = folds.max() + 1
     how = "one at a time" if made == hospitals else f"in {made} folds"
-    why = ", as more would not each hold two classes" if made < min(count, hospitals) else ""
+    why = ", as more would not each hold different labels" if made < min(count, hospitals) else ""
     notes.add(f"the {len(set(_hospitals(dataset))):,} hospitals are left out {how}{why}")
     return folds
 
@@ -133,8 +133,8 @@ def _stratified(dataset: Dataset, groups: Array, count: int, seed: int) -> Array
     labels = dataset.strata.codes
     if dataset.strata.counts().min() < count:
         raise InputError(
-            f"{count} folds need at least {count} training patients of each class, but there are "
-            f"{_counts(dataset)}; add patients, or lower --folds"
+            f"{count} folds need at least {count} training patients of each {dataset.strata.noun}, "
+            f"but there are {_counts(dataset)}; add patients, or lower --folds"
         )
     if groups.max() + 1 < count:
         raise InputError(
@@ -201,14 +201,14 @@ def _refuse_starved(dataset: Dataset, folds: Array) -> None:
         if (totals - held_out).min() < 1:
             raise InputError(
                 f"holding out {_counts(dataset, folds == fold)} leaves "
-                f"{_counts(dataset, folds != fold)} to train on; every class needs patients "
-                "outside each fold"
+                f"{_counts(dataset, folds != fold)} to train on; every {dataset.strata.noun} needs "
+                "patients outside each fold"
             )
         judged += held_out * (held_out < held_out.sum())
     if judged.min() < MIN_OF_A_CLASS:
         raise InputError(
-            f"validation needs at least {MIN_OF_A_CLASS} patients of each class in folds that "
-            f"also hold another class, but has {_counts(dataset, folds != NO_FOLD)} in "
+            f"validation needs at least {MIN_OF_A_CLASS} patients of each {dataset.strata.noun} in "
+            f"folds that also hold another, but has {_counts(dataset, folds != NO_FOLD)} in "
             f"{folds.max() + 1}; use fewer, mixed folds"
         )
 

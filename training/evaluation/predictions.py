@@ -22,9 +22,11 @@ def write_answers(
     after: Sequence[str],
 ) -> None:
     """A row for each answer, with the task's own columns between those that are named."""
-    columns = [*before, *task.answer_fields, *after]
-    rows = ([*map(each.get, columns), *task.further_columns(each).values()] for each in answers)
-    write_csv(uri, [*columns, *task.further_columns({})], rows)
+    columns, rows, further = [*before, *task.answer_fields, *after], [], task.further_columns({})
+    for answer in answers:
+        further = task.further_columns(answer)
+        rows.append([*map(answer.get, columns), *further.values()])
+    write_csv(uri, [*columns, *further], rows)
 
 
 def write_predictions(uri: str, task: Task, predictions: Predictions) -> None:

@@ -1,8 +1,8 @@
 """Metrics as they are reported: plain numbers, with patient-bootstrap intervals beside them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from pydantic import ConfigDict
@@ -48,6 +48,16 @@ class Metrics(Frozen):
         return shown(getattr(self, metric), self.intervals.get(metric))
 
 
+class Estimate(Frozen):
+    value: float
+    interval: tuple[float, float] | None
+
+    @property
+    def shown_as_difference(self) -> str:
+        spread = " ({:+.3f} to {:+.3f})".format(*self.interval) if self.interval else ""
+        return f"{self.value:+.3f}{spread}"
+
+
 class Shortcuts(Frozen):
     """The main metric of what needs no look at the tissue. None where the column is absent."""
 
@@ -57,16 +67,39 @@ class Shortcuts(Frozen):
 
 
 class Scores(Metrics):
-    """How a model does on one group of patients, prior included."""
+    """How a model does on one group of patients, prior or covariates included."""
 
     method: str
-    without_prior: Metrics | None
+    without_prior: Metrics | None = None
+    image_alone: Metrics | None = None
+    covariates_alone: Metrics | None = None
+    gain: Estimate | None = None
+    """What the image adds to the covariates, in the main metric. These three need covariates."""
     hospitals: dict[str, Metrics]
     shortcuts: Shortcuts
     bag_sizes_matched: bool
     """Bag size predicted these patients' labels, so they were scored on size-matched sub-bags."""
     all_tiles: Metrics | None = None
     """For held-out patients with matched sizes: their scores on whole bags, which size may lift."""
+
+    def parts(self) -> dict[str, Metrics]:
+        """The model's scores and those of its parts, by title."""
+        if self.covariates_alone and self.image_alone:
+            return {
+                "Covariates alone": self.covariates_alone,
+                "Image alone": self.image_alone,
+                "Both": self,
+            }
+        if self.without_prior:
+            return {"With the prior": self, "Image alone": self.without_prior}
+        return {"Score": self}
+
+
+def with_parts(metrics: Sequence[Metrics], gain: Estimate | None) -> dict[str, Any]:
+    """The fields of `Scores`, from the metrics of each of `Predictions.parts`."""
+    whole, *parts = metrics
+    names = ("image_alone", "covariates_alone") if len(parts) == 2 else ("without_prior",)
+    return {**dict(whole), **dict(zip(names, parts, strict=False)), "gain": gain}
 
 
 def beats_chance(task: type[Task], main_interval: tuple[float, float] | None) -> bool:
@@ -97,6 +130,13 @@ class Bootstrap:
             {name: values[1:] for name, values in measured.items()},
             predictions.patients,
         )
+
+    def difference(
+        self, task: Task, first: Predictions, second: Predictions, metric: str
+    ) -> Estimate | None:
+        """First less second, with an interval from samples that the two share."""
+        values = self.measure(task, first)[metric] - self.measure(task, second)[metric]
+        return paired_estimate(task, values[0], values[1:], first.patients)
 
     def by_hospital(self, task: Task, predictions: Predictions) -> dict[str, Metrics]:
         hospitals = predictions.patients.hospitals
@@ -130,6 +170,19 @@ def _interval(metric: Metric, samples: Array, patients: int) -> tuple[float, flo
         exact = metric.low + span * exact_interval((middle - metric.low) / span, patients)
         low, high = min(low, exact[0]), max(high, exact[1])
     return low, high
+
+
+def paired_estimate(
+    task: Task, value: float, samples: Array, patients: Patients
+) -> Estimate | None:
+    if np.isnan(value) or np.isnan(samples).all():
+        return None
+    low, high = np.nanpercentile(samples, INTERVAL_PERCENTILES)
+    if np.isclose(low, high):
+        # Two models that agree on these few patients may still differ on this share of others.
+        reach = exact_interval(0, task.sample_size(task.main_metric(), patients))[1]
+        low, high = low - reach, high + reach
+    return Estimate(value=value, interval=(low, high))
 
 
 def exact_interval(share: float, patients: int) -> Array:

@@ -11,7 +11,7 @@ threshold, and the patients that it left out score the result. It departs from t
 with early dropping in never scoring the folds that decided which configurations to drop.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,8 +19,14 @@ from scipy.special import ndtri
 from threadpoolctl import threadpool_limits
 
 from eigenslide.core.arrays import Array
-from eigenslide.training.evaluation.scores import Bootstrap, Metrics, reported
-from eigenslide.training.tasks.base import Decision, DecisionRule, Task
+from eigenslide.training.evaluation.scores import (
+    Bootstrap,
+    Estimate,
+    Metrics,
+    paired_estimate,
+    reported,
+)
+from eigenslide.training.tasks.base import Decision, Task
 from eigenslide.training.tasks.metrics import INTERVAL_PERCENTILES
 from eigenslide.training.tasks.predictions import Patients, Predictions
 
@@ -60,8 +66,9 @@ class Choice:
     decision: Decision
     selection_scores: Array
     """Each configuration's main metric, out of fold and without the prior. It flatters the best."""
-    estimate: Metrics
-    estimate_without_prior: Metrics
+    estimates: list[Metrics]
+    """For each of the predictions' parts."""
+    gain: Estimate | None
 
 
 def choose_and_estimate(
@@ -69,7 +76,7 @@ def choose_and_estimate(
     out_of_fold: Sequence[Array],
     aggregators: Sequence[str],
     patients: Patients,
-    rule: DecisionRule,
+    fit_decision: Callable[[Array, Patients, Array], Decision],
     *,
     screening_folds: int,
     bootstrap: Bootstrap,
@@ -82,7 +89,7 @@ def choose_and_estimate(
     in_bag = np.stack([task.main_score(own, patients, samples) for own in out_of_fold])
     errors = paired_errors(in_bag)
     unseen = patients.folds >= screening_folds
-    with_prior, without_prior = [], []
+    measured = []
     # The products are so small that BLAS threads would mostly wait for each other.
     with threadpool_limits(1):
         for weights, scores in zip(samples, in_bag.T, strict=True):
@@ -90,54 +97,79 @@ def choose_and_estimate(
             if np.isnan(scores).any() or not len(left_out):
                 continue
             own, judges = out_of_fold[select(scores, errors, aggregators)], patients.take(left_out)
-            final = task.fit_decision(rule, own, patients, weights).apply(own[left_out], judges)
-            with_prior.append(task.measure(final, judges.once()))
-            alone = final.without_prior
-            without_prior.append(task.measure(alone, judges.once()) if alone else with_prior[-1])
+            final = fit_decision(own, patients, weights).apply(own[left_out], judges)
+            measured.append([task.measure(part, judges.once()) for part in final.parts()])
 
     once = patients.once()
     scores = np.concatenate([task.main_score(own, patients, once) for own in out_of_fold])
     winner = select(scores, errors, aggregators)
-    decision = task.fit_decision(rule, out_of_fold[winner], patients, once[0])
+    decision = fit_decision(out_of_fold[winner], patients, once[0])
     final = decision.apply(out_of_fold[winner][unseen], patients.take(unseen))
-    return Choice(
-        winner=winner,
-        decision=decision,
-        selection_scores=scores,
-        estimate=_estimate(task, with_prior, final),
-        estimate_without_prior=_estimate(task, without_prior, final.image_alone),
-    )
+    # A sample that kept no prior has one part, which is then the image alone too.
+    by_part = [
+        {
+            name: np.array([own[min(part, len(own) - 1)][name][0] for own in measured])
+            for name in task.metrics
+        }
+        for part in range(len(final.parts()))
+    ]
+    without = [_without_each_hospital(task, part) for part in final.parts()]
+    estimates = [
+        _estimate(task, *each, final.patients) for each in zip(by_part, without, strict=True)
+    ]
+    gain = None
+    if final.covariates_only:
+        gains = by_part[0][task.main_metric()] - by_part[2][task.main_metric()]
+        if gain := paired_estimate(task, _mean(gains), gains, final.patients):
+            gain = Estimate(
+                value=gain.value,
+                interval=_widened(gain.value, gain.interval, without[0] - without[2]),
+            )
+    return Choice(winner, decision, scores, estimates, gain)
 
 
-def _across_hospitals(task: Task, estimate: Metrics, predictions: Predictions) -> Metrics:
-    """Widen the main metric's interval to the jackknife's over hospitals, where that is wider.
+def _without_each_hospital(task: Task, predictions: Predictions) -> Array:
+    patients = predictions.patients
+    if len(hospitals := np.unique(patients.hospitals)) < MIN_JACKKNIFE_HOSPITALS:
+        return np.zeros(1)
+    return task.main_score(predictions.scores, patients, patients.hospitals != hospitals[:, None])
+
+
+def _widened(
+    value: float, interval: tuple[float, float] | None, without: Array
+) -> tuple[float, float]:
+    """An interval, or the jackknife's over hospitals where that is wider.
 
     Patients of one hospital err together. If hospitals differ in both stain and label, a bootstrap
     over patients takes the luck of a few hospitals for the evidence of many patients.
     """
-    patients, name, value = predictions.patients, task.main_metric(), estimate.main
-    hospitals, metric = np.unique(patients.hospitals), task.metrics[name]
-    if len(hospitals) < MIN_JACKKNIFE_HOSPITALS or value is None:
-        return estimate
-    without = task.main_score(
-        predictions.scores, patients, patients.hospitals != hospitals[:, None]
-    )
+    reach, (low, high) = jackknife_reach(without), interval or (value, value)
+    return min(low, value - reach), max(high, value + reach)
+
+
+def jackknife_reach(without: Array) -> float:
+    """Half the 95% interval's width, from a statistic's value without each group of patients."""
     without = without[~np.isnan(without)]
-    reach = ndtri(INTERVAL_PERCENTILES[1] / 100) * np.sqrt((len(without) - 1) * without.var())
-    low, high = estimate.intervals[name]
-    widened = np.clip([min(low, value - reach), max(high, value + reach)], metric.low, metric.high)
-    intervals = estimate.intervals | {name: tuple(widened.tolist())}
-    return estimate.model_copy(update={"intervals": intervals})
+    variance = (len(without) - 1) * without.var() if len(without) else 0
+    return float(ndtri(INTERVAL_PERCENTILES[1] / 100) * np.sqrt(variance))
 
 
 def _estimate(
-    task: Task, measured: Sequence[dict[str, Array]], predictions: Predictions
+    task: Task, samples: Mapping[str, Array], without: Array, patients: Patients
 ) -> Metrics:
-    samples = {name: np.array([each[name][0] for each in measured]) for name in task.metrics}
-    means = {
-        name: np.nan if np.isnan(values).all() else float(np.nanmean(values))
-        for name, values in samples.items()
-    }
-    return _across_hospitals(
-        task, reported(task, means, samples, predictions.patients), predictions
+    estimate = reported(
+        task, {name: _mean(each) for name, each in samples.items()}, samples, patients
     )
+    name, metric = task.main_metric(), task.metrics[task.main_metric()]
+    if estimate.main is None:
+        return estimate
+    widened = np.clip(
+        _widened(estimate.main, estimate.intervals[name], without), metric.low, metric.high
+    )
+    return estimate.model_copy(
+        update={"intervals": estimate.intervals | {name: tuple(widened.tolist())}}
+    )
+
+
+def _mean(values: Array) -> float:
+    return np.nan if np.isnan(values).all() else float(np.nanmean(values))

@@ -17,6 +17,7 @@ _ENOUGH_SUB_BAGS = 4000
 _BINS_LEVEL_SHARE = 0.2
 
 _FOLDS = 5
+_TESTED_STRATA = 4
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,12 @@ def size_bins(sizes: Array) -> Array:
     return np.unique(bins, return_inverse=True)[1]
 
 
-def size_predicts_label(sizes: Array, strata: Array, *, level: float) -> bool:
+def size_predicts(task: Task, targets: Array, sizes: Array, *, level: float) -> bool:
     """Whether the strata's sizes differ in rank (Kruskal-Wallis) or in shape (chi-squared)."""
     # Scoring and summarising need this module, and not the second that SciPy takes to load.
     from scipy.stats import chi2_contingency, kruskal
 
+    strata = task.strata(targets, _TESTED_STRATA).codes
     kinds, bins = np.unique(strata), size_bins(sizes)
     if len(kinds) < 2 or np.ptp(sizes) == 0:
         return False
@@ -90,7 +92,7 @@ def shortcuts(task: Task, patients: Patients, sizes: Array, prior: Prior | None)
     ranks = rankdata(sizes) - (len(sizes) + 1) / 2
     size = alone(ranks[:, None] * np.where(ranks @ ideal < 0, -1, 1))
     # The better of two noisy figures would overstate a relation that isn't there.
-    if size_predicts_label(sizes, task.strata(patients.targets).codes, level=0.05):
+    if size_predicts(task, patients.targets, sizes, level=0.05):
         size = np.fmax(size, _by_group(task, patients, size_bins(sizes)))
     hospital = clinical = np.nan
     if any(patients.hospitals):

@@ -79,13 +79,13 @@ class TilePool:
     def labels_of(self, tiles: Array) -> Array:
         return self.labels[np.searchsorted(self.patient_starts, tiles, "right") - 1]
 
-    def count(self, patients: Array, *, most_each: int) -> int:
-        return int(np.minimum(self.sizes[patients], most_each).sum())
+    def count(self, patients: Array, *, max_each: int) -> int:
+        return int(np.minimum(self.sizes[patients], max_each).sum())
 
-    def some_tiles(self, patients: Array, *, most_each: int, rng: np.random.Generator) -> Array:
+    def some_tiles(self, patients: Array, *, max_each: int, rng: np.random.Generator) -> Array:
         """The tiles of the patients in a mask, or a random few of those who have many."""
         starts, sizes = self.patient_starts[:-1][patients], self.sizes[patients]
-        chosen = [rng.choice(size, min(size, most_each), replace=False) for size in sizes.tolist()]
+        chosen = [rng.choice(size, min(size, max_each), replace=False) for size in sizes.tolist()]
         return np.concatenate([s + np.sort(c) for s, c in zip(starts, chosen, strict=True)])
 
     def balanced(self, tiles: Array, *, count: int, rng: np.random.Generator) -> Array:

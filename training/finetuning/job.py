@@ -15,10 +15,6 @@ from eigenslide.training.finetuning.classifier import TileClassifier
 from eigenslide.training.finetuning.settings import FinetuneSettings
 
 EVERY = 2**31
-_KEYED_FIELDS = (
-    *("encoder", "pooling", "input_px", "blocks", "epochs", "batch_size", "learning_rate"),
-    *("tiles_per_patient", "validation_share", "seed"),
-)
 
 _MAX_CPUS_PER_GPU = 16
 _MIN_TILES_PER_WORKER = 2
@@ -38,8 +34,11 @@ class FinetuneConfig:
     seed: int = 0
 
     def __repr__(self) -> str:
-        """Stored encoders are named by a hash of this text, so it must never change."""
-        return f"Lesson({', '.join(f'{name}={getattr(self, name)!r}' for name in _KEYED_FIELDS)})"
+        """Stored encoders are named by a hash of this text, so it must never change.
+
+        A field that is added later must appear here only where it differs from its default.
+        """
+        return f"Lesson({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
 
 _PAPERS = FinetuneConfig(input_px=224, tiles_per_patient=EVERY)
@@ -91,7 +90,7 @@ class Job:
         return len(self.training)
 
     def steps_per_epoch(self, fold: int) -> int:
-        tiles = self.pool.count(self.training[fold], most_each=self.config.tiles_per_patient)
+        tiles = self.pool.count(self.training[fold], max_each=self.config.tiles_per_patient)
         return -(-tiles // self.config.batch_size)
 
     def steps_before(self, fold: int) -> int:

@@ -77,7 +77,7 @@ class _Trainer:
         rng = np.random.default_rng([config.seed, self._fold, epoch])
         shape = job.steps_per_epoch(self._fold), self._ranks, config.batch_size // self._ranks
         offered = job.pool.some_tiles(
-            job.training[self._fold], most_each=config.tiles_per_patient, rng=rng
+            job.training[self._fold], max_each=config.tiles_per_patient, rng=rng
         )
         tiles = job.pool.balanced(offered, count=int(np.prod(shape)), rng=rng)
         seeds = rng.integers(2**62, size=len(tiles))
@@ -129,7 +129,7 @@ class _Trainer:
         job = self._job
         tiles = job.pool.some_tiles(
             job.validation[self._fold],
-            most_each=job.config.tiles_per_patient,
+            max_each=job.config.tiles_per_patient,
             rng=np.random.default_rng(job.config.seed),
         )
         self._model.eval()

@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from eigenslide.core.settings import Location, OneOrMore, WorkspaceSettings, settings
 from eigenslide.pipelines.settings import RecipeSettings
+from eigenslide.training.cohorts.settings import Tables
 from eigenslide.training.settings import FoldSettings, Seed
 
 
@@ -15,8 +16,8 @@ class TileClassifierSettings(FoldSettings):
     """Which patients each tile classifier learns from."""
 
     _: KW_ONLY
-    labels: Location
-    """The clinical table: CSV, TSV, Excel or Parquet."""
+    labels: Tables
+    """The clinical table: CSV, TSV, Excel or Parquet. If repeated, they are joined by patient."""
     folds: Annotated[int, Field(ge=2, le=100)] = 5
     """Cross-validation folds, unless the table has folds. Each gets a tile classifier."""
     seed: Seed = 0

@@ -9,14 +9,15 @@ import numpy as np
 from eigenslide.core.arrays import Array
 from eigenslide.core.errors import InputError, some_of
 from eigenslide.core.progress import track
-from eigenslide.core.tables import read_table
+from eigenslide.core.table_files import name_key
 from eigenslide.store.feature_set import FeatureSet
 from eigenslide.store.feature_store import FeatureStore
 from eigenslide.training.cohorts.settings import LabelSettings
+from eigenslide.training.cohorts.tables import read_tables
 from eigenslide.training.data.bags import BagRef
 from eigenslide.training.data.cohort import Cohort, read_cohort
 from eigenslide.training.data.dataset import Dataset, Notes, checked_dataset
-from eigenslide.training.evaluation.scores import Bootstrap, Scores
+from eigenslide.training.evaluation.scores import Bootstrap, Scores, with_parts
 from eigenslide.training.evaluation.shortcuts import draw_count, shortcuts
 from eigenslide.training.model.trained import TrainedModel
 from eigenslide.training.settings import BagSize, ScoringSettings
@@ -58,13 +59,14 @@ def score_held_out(
                 else "their scores on whole bags may owe something to it (see --bag-size)"
             )
         )
-    task, patients = model.task, dataset.patients()
+    task, patients = model.task, dataset.patients(covariates=model.covariates)
     by_fold = _fold_scores(model, features, bags, draws=draw_count(len(bags)) if matched else 1)
     whole, judged = (model.spec.decision.apply(each.mean(axis=2), patients) for each in by_fold)
+    alone = judged.covariates_only
+    gain = bootstrap.difference(task, judged, alone, task.main_metric()) if alone else None
     scores = Scores(
-        **dict(bootstrap.metrics(task, judged)),
+        **with_parts([bootstrap.metrics(task, part) for part in judged.parts()], gain),
         method="held-out patients",
-        without_prior=bootstrap.metrics(task, judged.image_alone) if model.prior else None,
         hospitals=bootstrap.by_hospital(task, judged),
         shortcuts=shortcuts(task, patients, dataset.sizes, model.prior),
         bag_sizes_matched=matched,
@@ -89,15 +91,19 @@ def _fold_scores(
     return whole, drawn
 
 
-def score_cohort(model: TrainedModel, settings: ScoringSettings, notes: Notes) -> HeldOut:
+def score_cohort(
+    model: TrainedModel, feature_set: str, settings: ScoringSettings, notes: Notes
+) -> HeldOut:
     """On a table's patients, none of whom the model may have learned from."""
-    features = FeatureStore.of(settings).open(settings.features)
+    features = FeatureStore.of(settings).open(feature_set)
     model.check_recipe(features.recipe, features=features.name)
     if settings.task not in (None, model.task.name):
         raise InputError(f"the model's task is {model.task.name}; leave out --task")
     settings = replace(
         _with_prior_column(settings, model, notes),
         task=model.task.name,
+        event_column=settings.event_column or model.spec.event_column,
+        covariate=_covariate_columns(settings, model),
         slide_type=settings.slide_type or model.spec.slide_type,
     )
     cohort = _in_terms_of(model, read_cohort(settings.labels, settings), settings, notes)
@@ -121,13 +127,34 @@ def _in_terms_of(
     spelling = {value: model.prior_value(value) for value in set(cohort.clinical or ())}
     if unknown := sorted(value for value, found in spelling.items() if value and not found):
         notes.add(f"the prior never saw {some_of(unknown)}, which count as missing")
+    covariates = {}
+    for covariate, values in zip(model.covariates, cohort.covariates.values(), strict=True):
+        covariates[covariate.name] = values
+        if unknown := sorted({v for v in values if v and covariate.read(v) is None}):
+            notes.add(
+                f"the model never saw {some_of(unknown)} in {covariate.name!r}, which count as "
+                "missing"
+            )
     return replace(
         cohort,
+        covariates=covariates,
         task=model.task,
         targets=targets,
         clinical=cohort.clinical and tuple(spelling[value] for value in cohort.clinical),
         notes=tuple(note for note in cohort.notes if note not in cohort.task_notes),
     )
+
+
+def _covariate_columns(settings: ScoringSettings, model: TrainedModel) -> tuple[str, ...]:
+    """The model's own, or as many others as the user names for them, in their order."""
+    own = tuple(covariate.name for covariate in model.covariates)
+    if settings.covariate and len(settings.covariate) != len(own):
+        raise InputError(
+            f"the model's covariates are {some_of(own) or 'none'}; name one column for each, in "
+            "that order, or leave out --covariate"
+        )
+    same = sorted(map(name_key, settings.covariate)) in ([], sorted(map(name_key, own)))
+    return own if same else settings.covariate
 
 
 def _with_prior_column(
@@ -140,8 +167,8 @@ def _with_prior_column(
             notes.add(f"the model has no prior, so column {column!r} isn't used")
         return replace(settings, side_column=None, prior_column=None)
     if column is None:
-        table = read_table(settings.labels, wanted=[settings.target], sheet=settings.sheet)
-        column = table.find(prior.column)
+        tables = read_tables(settings.labels, settings, [settings.target])
+        column = next(filter(None, (table.find(prior.column) for table in tables)), None)
     if column is None:
         notes.add(f"the table has no column {prior.column!r}, so the prior knows nobody's value")
     if prior.sides:

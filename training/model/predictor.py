@@ -15,7 +15,7 @@ from eigenslide.pipelines.encoders.finetuned import kept_in
 from eigenslide.store.layout import Bag, SlideRecord
 from eigenslide.store.recipe import Encoding, Tiling
 from eigenslide.training.data.bags import thinned
-from eigenslide.training.model.trained import Summarise, TrainedModel, computed
+from eigenslide.training.model.trained import Query, Summarise, TrainedModel, computed
 
 _SCALE_PERCENTILES = (1, 99)
 
@@ -72,12 +72,25 @@ class Answer(Frozen):
         float | None,
         Field(description="Of the positive class, or of more than two the predicted one."),
     ] = None
-    image_probability: Annotated[float | None, Field(description="Before the prior.")] = None
+    image_probability: Annotated[
+        float | None, Field(description="Without prior or covariates.")
+    ] = None
     probabilities: dict[str, float] = {}
-    prediction: str | float | None = None
+    prediction: Annotated[str | float | None, Field(description="A class, or a measurement.")] = (
+        None
+    )
+    image_prediction: Annotated[float | None, Field(description="Without covariates.")] = None
+    risk: Annotated[float | None, Field(description="A log hazard ratio. Higher is earlier.")] = (
+        None
+    )
+    image_risk: Annotated[float | None, Field(description="Without covariates.")] = None
+    risk_group: str | None = None
+    survival: Annotated[
+        dict[str, float], Field(description="The probability at each horizon.")
+    ] = {}
     threshold: float | None
     clinical_absent: Annotated[
-        bool, Field(description="The model has a prior, but got no value that the prior knows.")
+        bool, Field(description="The prior or a covariate got no value that the model knows.")
     ]
     slides: int
     tiles: int
@@ -109,65 +122,45 @@ class Predictor:
         self.model = model
         self.least_tiles = least_tiles or model.spec.least_tiles
 
-    def answer(
-        self,
-        bag: Bag,
-        clinical_value: str | None = None,
-        *,
-        top_tiles: int = 0,
-        summarise: Summarise = computed,
-    ) -> Answer:
-        return self.explained(
-            bag, clinical_value, top_tiles=top_tiles, summarise=summarise, always=False
-        )[0]
+    def answer(self, bag: Bag, query: Query, *, summarise: Summarise = computed) -> Answer:
+        return self.explained(bag, query, summarise=summarise, always=False)[0]
 
     def explained(
-        self,
-        bag: Bag,
-        clinical_value: str | None,
-        *,
-        top_tiles: int,
-        summarise: Summarise = computed,
-        always: bool = True,
+        self, bag: Bag, query: Query, *, summarise: Summarise = computed, always: bool = True
     ) -> tuple[Answer, Array]:
-        """The answer and each tile's score, which unless `always` is worked out only if needed."""
-        model, evidence, slides = self.model, np.empty(0), len(bag.slide_ids)
+        """The answer and each tile's score. Without `always`, only if the query needs them."""
+        model, evidence = self.model, np.empty(0)
         if len(bag) < self.least_tiles:
             reason = f"too little tissue: {len(bag)} tiles, and a score needs {self.least_tiles}"
-            return self.no_score(reason, clinical_value, slides=slides, tiles=len(bag)), evidence
-        if always or top_tiles:
+            return self.no_score(reason, query, slides=len(bag.slide_ids), tiles=len(bag)), evidence
+        if always or query.top_tiles:
             scores, evidence = model.explain(bag.features, summarise=summarise)
         else:
             scores = model.scores(bag.features, summarise)
         answer = Answer(
-            **model.decide(scores, clinical_value),
+            **model.decide(scores, query),
             model=model.name,
             version=model.version,
             threshold=model.threshold,
-            clinical_absent=self._lacks(clinical_value),
-            slides=slides,
+            clinical_absent=model.lacks_clinical(query),
+            slides=len(bag.slide_ids),
             tiles=len(bag),
-            top_tiles=_best(bag, evidence, top_tiles),
+            top_tiles=_best(bag, evidence, query.top_tiles),
             unlike_training=self._unlike(bag),
         )
         return answer, evidence
 
-    def no_score(
-        self, reason: str, clinical_value: str | None, *, slides: int, tiles: int
-    ) -> Answer:
+    def no_score(self, reason: str, query: Query, *, slides: int, tiles: int) -> Answer:
         model = self.model
         return Answer(
             model=model.name,
             version=model.version,
             threshold=model.threshold,
-            clinical_absent=self._lacks(clinical_value),
+            clinical_absent=model.lacks_clinical(query),
             slides=slides,
             tiles=tiles,
             not_scored=reason,
         )
-
-    def _lacks(self, clinical_value: str | None) -> bool:
-        return self.model.prior is not None and self.model.prior_value(clinical_value) is None
 
     def _unlike(self, bag: Bag) -> bool | None:
         if (detector := self.model.detector) is None:

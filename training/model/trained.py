@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -12,9 +13,10 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
 from eigenslide.core.arrays import Array
-from eigenslide.core.errors import InputError
+from eigenslide.core.errors import InputError, some_of
 from eigenslide.core.identifiers import content_of, fingerprint, loose_id, patient_id_of
-from eigenslide.core.settings import Frozen
+from eigenslide.core.settings import Frozen, given_once
+from eigenslide.core.table_files import name_key
 from eigenslide.store.layout import SlideRecord, storable
 from eigenslide.store.recipe import Recipe
 from eigenslide.training.aggregators.base import Aggregator
@@ -23,6 +25,7 @@ from eigenslide.training.aggregators.summaries import Summary
 from eigenslide.training.cohorts.settings import SlideType
 from eigenslide.training.model.out_of_distribution import OutOfDistributionDetector
 from eigenslide.training.tasks.base import Decision, Task
+from eigenslide.training.tasks.covariates import CovariateDecision, design_matrix, read_decision
 from eigenslide.training.tasks.predictions import Patients
 from eigenslide.training.tasks.priors import Prior
 from eigenslide.training.tasks.registry import task_class
@@ -57,6 +60,7 @@ class ModelSpec(Frozen):
     name: str
     recipe: Recipe
     target: str
+    event_column: str | None = None
     task: SerializeAsAny[Task]
     """On disk this is its name, and its fields stand beside it."""
     configuration: Configuration
@@ -72,6 +76,8 @@ class ModelSpec(Frozen):
 
     def to_json(self) -> str:
         stated = self.model_dump(mode="json")
+        if taken := stated.keys() & stated["task"].keys():
+            raise TypeError(f"a model has its own {some_of(taken)}, so its task can't")
         return json.dumps(stated | {"task": self.task.name} | stated["task"], indent=1)
 
     @classmethod
@@ -79,8 +85,10 @@ class ModelSpec(Frozen):
         kind = task_class(stated.get("task"))
         own = {name: stated[name] for name in kind.model_fields if name in stated}
         rest = {name: value for name, value in stated.items() if name not in own}
-        decision = kind.decision_class.model_validate(stated["decision"])
-        return cls.model_validate(rest | {"task": kind.model_validate(own), "decision": decision})
+        task = kind.model_validate(own)
+        return cls.model_validate(
+            rest | {"task": task, "decision": read_decision(task, stated["decision"])}
+        )
 
 
 def check_model_name(name: str) -> None:
@@ -88,6 +96,17 @@ def check_model_name(name: str) -> None:
         raise InputError(
             f"{name!r} can't name a model; use up to 128 letters, digits, '-', '_' and '.'"
         )
+
+
+@dataclass(frozen=True)
+class Query:
+    """What is known of a patient beside the tiles, in any spelling, and what is asked."""
+
+    clinical_value: str | None = None
+    """For the prior."""
+    covariates: Mapping[str, str | None] = field(default_factory=dict)
+    horizons: Sequence[float] = ()
+    top_tiles: int = 0
 
 
 def computed(summary: Summary, tiles: Array, fold: int) -> Array:
@@ -109,6 +128,9 @@ class TrainedModel:
         self.spec, self.recipe, self.task = spec, spec.recipe, spec.task
         self.threshold: float | None = spec.decision.threshold
         self.prior: Prior | None = spec.decision.prior
+        self.covariates = (
+            spec.decision.covariates if isinstance(spec.decision, CovariateDecision) else ()
+        )
         self.name = spec.name
         self.version: int | None = None
         """Its version in the registry. None if its folder doesn't say."""
@@ -147,10 +169,34 @@ class TrainedModel:
         scores, evidence = (np.mean(values, axis=0) for values in zip(*each, strict=True))
         return scores, evidence
 
-    def decide(self, scores: Array, clinical_value: str | None) -> dict[str, Any]:
-        """The task's answer. The value may be spelled as in any table."""
-        patient = Patients.of(np.zeros(1), clinical=[self.prior_value(clinical_value)])
-        return self.task.answer(self.spec.decision.apply(scores[None, None], patient), 0, 0)
+    def decide(self, scores: Array, query: Query) -> dict[str, Any]:
+        """The task's answer, from the aggregator's own scores."""
+        values = {name: [value] for name, value in self._covariate_values(query).items()}
+        patient = Patients.of(
+            np.zeros(1),
+            clinical=[self.prior_value(query.clinical_value)],
+            covariates=design_matrix(self.covariates, values, 1),
+        )
+        predictions = self.spec.decision.apply(scores[None, None], patient)
+        details = self.spec.decision.details(predictions.scores[0, 0], query.horizons)
+        return self.task.answer(predictions, 0, 0) | details
+
+    def check(self, query: Query) -> dict[str, Any]:
+        """Refuse a query before any tile is read. Gives an answer, for the sake of its fields."""
+        return self.decide(self.task.scores(np.zeros(self.task.n_outputs)), query)
+
+    def lacks_clinical(self, query: Query) -> bool:
+        """Whether the prior or a covariate got no value that the model knows."""
+        values = self._covariate_values(query)
+        unknown = [each.read(values.get(each.name)) is None for each in self.covariates]
+        return any(unknown) or bool(self.prior and self.prior_value(query.clinical_value) is None)
+
+    def _covariate_values(self, query: Query) -> dict[str, str | None]:
+        own = {name_key(each.name): each.name for each in self.covariates}
+        if unknown := [name for name in query.covariates if name_key(name) not in own]:
+            has = some_of(own.values()) or "none"
+            raise InputError(f"the model has no covariate {some_of(unknown)}; it has {has}")
+        return given_once((own[name_key(name)], value) for name, value in query.covariates.items())
 
     def knows(self, patient_id: str, slides: Iterable[SlideRecord]) -> bool:
         """Whether it learned from this patient, or from one of these slides under any id."""

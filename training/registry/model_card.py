@@ -23,6 +23,7 @@ def model_card(model: TrainedModel, summary: SearchSummary) -> str:
         "Input": input_of(model.recipe),
         "Aggregator": f"{summary.winner.label}, the mean of {spec.members} fold models",
         "Prior": summary.winner.prior,
+        "Covariates": ", ".join(covariate.name for covariate in model.covariates) or None,
         "Threshold": None if model.threshold is None else f"{model.threshold:.3f}",
         "Fewest tiles for a score": spec.least_tiles,
     }
@@ -66,11 +67,17 @@ def _performance(task: Task, scores: Mapping[str, Scores]) -> str:
             for name, metric in task.metrics.items()
         ),
     ]
-    if all(each.without_prior for each in columns):
-        alone = (
-            each.without_prior.shown(task.main_metric()) for each in columns if each.without_prior
-        )
-        rows.append([f"{task.main_title()} without the prior", *alone])
+    main, parts = task.main_metric(), [each.parts() for each in columns]
+    for part in ("Covariates alone", "Image alone"):
+        if all(part in each for each in parts):
+            rows.append(
+                [
+                    f"{task.main_title()}, {part.lower()}",
+                    *(each[part].shown(main) for each in parts),
+                ]
+            )
+    if all(gains := [each.gain for each in columns]):
+        rows.append(["Gain from the image", *(gain.shown_as_difference for gain in gains if gain)])
     for name in ("bag_size", "hospital", "prior"):
         values = [getattr(each.shortcuts, name) for each in columns]
         if any(value is not None for value in values):

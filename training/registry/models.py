@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from eigenslide.core.errors import InputError, some_of
 from eigenslide.core.identifiers import fingerprint, loose_id, patient_id_of
-from eigenslide.core.settings import Frozen, Workspace
+from eigenslide.core.settings import Workspace
 from eigenslide.core.tables import Table, read_table
-from eigenslide.training.evaluation.scores import beats_chance, shown
+from eigenslide.training.evaluation.scores import Estimate, beats_chance, shown
 from eigenslide.training.model.trained import MODEL_NAME, SPEC_FILE, TrainedModel, check_model_name
 from eigenslide.training.registry.client import DATABASE, mlflow_client, shared_uri
 from eigenslide.training.registry.model_card import CARD_FILE, model_card
@@ -67,11 +67,6 @@ def register(
     alias = CHAMPION if vacant and summary.cv.beats_chance else CHALLENGER
     client.set_registered_model_alias(model.name, alias, version)
     return int(version), alias
-
-
-class Estimate(Frozen):
-    value: float
-    interval: tuple[float, float] | None
 
 
 def estimates_in(metrics: dict[str, float], prefix: str, task: type[Task]) -> dict[str, Estimate]:

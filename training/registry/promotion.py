@@ -9,7 +9,7 @@ from eigenslide.core.errors import InputError, some_of
 from eigenslide.core.settings import Frozen, Workspace, verb
 from eigenslide.training.data.dataset import Notes
 from eigenslide.training.evaluation.predictions import read_predictions, require_comparable
-from eigenslide.training.evaluation.scores import Bootstrap, exact_interval
+from eigenslide.training.evaluation.scores import Bootstrap, Estimate
 from eigenslide.training.model.held_out import HeldOut, score_cohort
 from eigenslide.training.model.trained import TrainedModel
 from eigenslide.training.registry.models import (
@@ -26,7 +26,6 @@ from eigenslide.training.registry.models import (
 )
 from eigenslide.training.registry.settings import PromoteSettings, RollbackSettings
 from eigenslide.training.tasks.base import Task
-from eigenslide.training.tasks.metrics import INTERVAL_PERCENTILES
 from eigenslide.training.tasks.predictions import Predictions
 
 if TYPE_CHECKING:
@@ -53,7 +52,7 @@ class PromotionCheck(Frozen):
 
     @property
     def shown_difference(self) -> str:
-        return f"{self.difference:+.3f} ({self.interval[0]:+.3f} to {self.interval[1]:+.3f})"
+        return Estimate(value=self.difference, interval=self.interval).shown_as_difference
 
 
 def check_promotion(champion: str, challenger: str, settings: PromoteSettings) -> PromotionCheck:
@@ -84,22 +83,18 @@ def check_promotion(champion: str, challenger: str, settings: PromoteSettings) -
     else:
         both = _on_shared_test_patients(champion, challenger, task, workspace)
     bootstrap, patients = Bootstrap(settings.bootstraps, settings.seed), both[0].patients
-    old, latest = (bootstrap.measure(task, each)[name] for each in both)
-    if np.isnan(old[0] + latest[0]):
+    old, latest = (task.measure(each, patients.once())[name] for each in both)
+    difference = bootstrap.difference(task, both[1], both[0], name)
+    if difference is None or difference.interval is None:
         raise InputError(f"these patients leave {name} undefined; {_OTHER_WAYS}")
-    low, high = np.nanpercentile(latest - old, INTERVAL_PERCENTILES)
-    if np.isclose(low, high):
-        # Versions that agree on these few patients may still differ on this share of others.
-        reach = exact_interval(0, task.sample_size(task.main_metric(), patients))[1]
-        low, high = low - reach, high + reach
-    gain = (latest[0] - old[0]) * (1 if task.metrics[name].higher_is_better else -1)
+    gain = difference.value * (1 if task.metrics[name].higher_is_better else -1)
     return PromotionCheck(
         metric=name,
         patients=len(patients),
         champion=old[0],
         challenger=latest[0],
-        difference=latest[0] - old[0],
-        interval=(low, high),
+        difference=difference.value,
+        interval=difference.interval,
         is_worse=gain < -_ROUNDING,
     )
 
@@ -108,11 +103,8 @@ def _on_new_patients(
     champion: TrainedModel, challenger: TrainedModel, settings: PromoteSettings
 ) -> list[Predictions]:
     def scored(model: TrainedModel, features: str) -> HeldOut:
-        features, target = (
-            features or model.spec.lineage.features,
-            settings.target or model.spec.target,
-        )
-        return score_cohort(model, replace(settings, features=features, target=target), Notes())
+        own = replace(settings, target=settings.target or model.spec.target)
+        return score_cohort(model, features or model.spec.lineage.features, own, Notes())
 
     first = scored(champion, settings.champion_features or settings.features)
     second = scored(challenger, settings.features)

@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY
 
 from eigenslide.core.settings import Location, WorkspaceSettings, settings
+from eigenslide.training.cohorts.settings import Tables
 from eigenslide.training.settings import ScoringSettings
 
 
@@ -25,7 +26,7 @@ class PromoteSettings(ScoringSettings):
     """What the challenger must be no worse in. By default the task's main metric, such as auroc."""
     force: bool = False
     """Promote without comparing."""
-    labels: Location = ""
+    labels: Tables = ()
     """A table of patients that neither version saw, to compare on in place of the test split."""
     features: str = ""
     """Feature set of those patients. By default, each version's own."""

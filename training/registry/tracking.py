@@ -56,7 +56,8 @@ def record_search(
         status = "FAILED"
         try:
             parameters = {
-                **{k: v for k, v in settings.items() if v not in (None, (), {})},
+                **settings,
+                "features": winner.features,
                 "store_tag": model.spec.lineage.store_tag,
                 "winner": winner.label,
                 "winner_prior": winner.prior,
@@ -71,7 +72,12 @@ def record_search(
                     f"selection_{metric}": [row.selection_score],
                     f"fold_{metric}": row.fold_scores,
                 }
-                _log(client, child, {"aggregator": row.aggregator, **row.settings}, series)
+                _log(
+                    client,
+                    child,
+                    {"features": row.features, "aggregator": row.aggregator, **row.settings},
+                    series,
+                )
                 client.set_terminated(child, _RUN_STATUS[row.state])
             client.log_text(parent, summary.model_dump_json(indent=1), "findings.json")
             with tempfile.TemporaryDirectory() as scratch:
@@ -86,7 +92,7 @@ def record_search(
 
 def _write_tables(result: SearchResult, folder: str) -> None:
     """What lets someone else check the reported numbers."""
-    task, train, test = result.spec.task, result.spec.train, result.test
+    task, train, test = result.spec.task, result.input.train, result.test
     write_predictions(f"{folder}/out_of_fold.csv", task, result.out_of_fold)
     if test:
         write_predictions(f"{folder}/test.csv", task, test.whole_bags)
@@ -101,12 +107,36 @@ def _write_tables(result: SearchResult, folder: str) -> None:
     write_csv(f"{folder}/folds.csv", list(columns), zip(*columns.values(), strict=True))
     write_csv(
         f"{folder}/leaderboard.csv",
-        ["aggregator", "settings", "state", "folds", f"selection_{task.main_metric()}"],
+        ["aggregator", "settings", "state", "folds", f"selection_{task.main_metric()}", "features"],
         (
-            (r.aggregator, json.dumps(r.settings), r.state, len(r.fold_scores), r.selection_score)
+            (
+                r.aggregator,
+                json.dumps(r.settings),
+                r.state,
+                len(r.fold_scores),
+                r.selection_score,
+                r.features,
+            )
             for r in result.summary.leaderboard
         ),
     )
+
+
+def record_screen(
+    workspace: Workspace,
+    experiment: str,
+    settings: Mapping[str, object],
+    counts: Mapping[str, float],
+    files: Mapping[str, bytes],
+) -> str:
+    """One run for a whole screen. Gives its id."""
+    with mlflow_client(workspace) as client:
+        run_id = str(client.create_run(experiment, run_name="screen").info.run_id)
+        _log(client, run_id, settings, {name: [value] for name, value in counts.items()})
+        for name, content in files.items():
+            client.log_text(run_id, content.decode(), name)
+        client.set_terminated(run_id)
+    return run_id
 
 
 def attach_report(workspace: Workspace, run_id: str, page: bytes) -> None:
@@ -121,7 +151,14 @@ def _flat(metrics: Metrics | None, prefix: str) -> dict[str, float | None]:
     for name, (low, high) in metrics.intervals.items():
         flat |= {f"{prefix}_{name}_low": low, f"{prefix}_{name}_high": high}
     if isinstance(metrics, Scores):
-        flat |= _flat(metrics.without_prior, f"{prefix}_without_prior")
+        for part in ("without_prior", "image_alone", "covariates_alone"):
+            flat |= _flat(getattr(metrics, part), f"{prefix}_{part}")
+        if (gain := metrics.gain) and gain.interval:
+            values = gain.value, *gain.interval
+            flat |= {
+                f"{prefix}_gain{end}": v
+                for end, v in zip(("", "_low", "_high"), values, strict=True)
+            }
         main = task_class(metrics.task).main_metric()
         flat |= {f"{prefix}_{name}_alone_{main}": value for name, value in metrics.shortcuts}
     return flat
@@ -139,7 +176,16 @@ def _log(
     now_ms = int(time.time() * 1000)
     client.log_batch(
         run_id,
-        params=[Param(name, str(value)[:_LONGEST_PARAMETER]) for name, value in parameters.items()],
+        params=[
+            Param(
+                name,
+                str(value[0] if isinstance(value, tuple) and len(value) == 1 else value)[
+                    :_LONGEST_PARAMETER
+                ],
+            )
+            for name, value in parameters.items()
+            if value not in (None, (), {})
+        ],
         metrics=[
             Metric(name, value, now_ms, step)
             for name, values in series.items()

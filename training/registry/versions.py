@@ -10,11 +10,11 @@ from eigenslide.core.settings import Frozen, Workspace, verb
 from eigenslide.pipelines.encoders.resolve import PIXELS
 from eigenslide.pipelines.encoders.weights import copy_weights
 from eigenslide.store.feature_store import FeatureStore
+from eigenslide.training.evaluation.scores import Estimate
 from eigenslide.training.model.predictor import encoder_of
 from eigenslide.training.model.trained import Lineage
 from eigenslide.training.registry.models import (
     ENCODER_FOLDER,
-    Estimate,
     all_versions,
     download,
     estimates_in,

@@ -40,9 +40,9 @@ _READERS = 16
 def outliers(slides: Sequence[SlideRecord]) -> dict[str, list[str]]:
     """The reasons, by slide id, for slides that have tiles."""
     reasons = defaultdict(list)
-    for record, median in _far_out(slides, lambda record: record.tiles, least_factor=2):
+    for record, median in _far_out(slides, lambda record: record.tiles, min_factor=2):
         reasons[record.slide_id].append(f"{record.tiles:,} tiles, where {median:,.0f} are usual")
-    for record, median in _far_out(slides, lambda record: record.mpp, least_factor=1.3):
+    for record, median in _far_out(slides, lambda record: record.mpp, min_factor=1.3):
         reasons[record.slide_id].append(f"{record.mpp:.3g} µm/px, where {median:.3g} is usual")
     copies = defaultdict(list)
     for record in slides:
@@ -59,15 +59,15 @@ def _far_out(
     slides: Sequence[SlideRecord],
     value_of: Callable[[SlideRecord], float | None],
     *,
-    least_factor: float,
+    min_factor: float,
 ) -> list[tuple[SlideRecord, float]]:
-    """Judged by ratio. In a uniform cohort, `least_factor` keeps small differences out."""
+    """Judged by ratio. In a uniform cohort, `min_factor` keeps small differences out."""
     known = [(record, value) for record in slides if (value := value_of(record))]
     if len(known) < _MIN_SLIDES:
         return []
     logs = np.log([value for _, value in known])
     distances = np.abs(logs - np.median(logs))
-    limit = max(MAX_DEVIATIONS * np.median(distances) / _MAD_PER_DEVIATION, np.log(least_factor))
+    limit = max(MAX_DEVIATIONS * np.median(distances) / _MAD_PER_DEVIATION, np.log(min_factor))
     median = float(np.exp(np.median(logs)))
     return [(known[row][0], median) for row in np.flatnonzero(distances > limit)]
 

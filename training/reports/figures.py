@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from matplotlib.axes import Axes
 from sklearn.manifold import TSNE
 
 from eigenslide.core.arrays import Array
@@ -17,16 +16,13 @@ from eigenslide.training.data.bags import read_thinned
 from eigenslide.training.data.dataset import Dataset
 from eigenslide.training.model.predictor import best_first
 from eigenslide.training.model.trained import TrainedModel
-from eigenslide.training.reports.page import MUTED, Picture, chart, jpeg_uri, lines
+from eigenslide.training.reports.page import (
+    Picture,
+    jpeg_uri,
+    picture_of,
+)
 from eigenslide.training.tasks.base import Chart
 from eigenslide.training.tasks.predictions import Predictions
-
-_STYLES: dict[str, dict[str, object]] = {
-    "line": {},
-    "steps": {"drawstyle": "steps-post"},
-    "marked line": {"marker": "o"},
-    "points": {"linestyle": "", "marker": "o", "markersize": 3, "alpha": 0.7},
-}
 
 MAX_PATIENTS, POINTS_EACH = 100, 4
 
@@ -39,25 +35,11 @@ _TILE_PX = 144
 _MAX_BAG_VALUES = 2**28
 
 
-def picture_of(wanted: Chart) -> Picture:
-    def draw(axes: Axes) -> None:
-        lines(wanted.lines, axes, **_STYLES[wanted.style])
-        if wanted.unit_square:
-            axes.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
-        if wanted.diagonal:
-            corner = (axes.get_xlim()[0],) * 2
-            axes.axline(corner, slope=1, linestyle=":", color=MUTED)
-        if not wanted.x:
-            axes.set(xticks=[], yticks=[])
-
-    return chart(draw, wanted.caption, x=wanted.x, y=wanted.y)
-
-
 def maps(features: FeatureSet, train: Dataset, *, seed: int) -> list[Picture]:
     """Of as many patients from each class, and one slide of each."""
     if features.recipe.holds == "probabilities" or features.recipe.fold_width < _MIN_VALUES:
         return []
-    (codes, names), random = train.strata, np.random.default_rng(seed)
+    (codes, names, _), random = train.strata, np.random.default_rng(seed)
     each = max(1, MAX_PATIENTS // len(names))
     strata = (np.flatnonzero(codes == code) for code in range(len(names)))
     rows = np.concatenate([random.permutation(members)[:each] for members in strata])

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from typing import Any, NamedTuple
 
 import matplotlib
+import numpy as np
 import simplejpeg
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.axes import Axes
@@ -17,12 +18,19 @@ from matplotlib.rcsetup import cycler
 from eigenslide.core.arrays import Array
 from eigenslide.pipelines.slides.reader import Pixels
 from eigenslide.training.evaluation.scores import shown
+from eigenslide.training.tasks.base import Chart
 
 # Okabe and Ito's, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 MUTED = "#8a8f98"
 
 _LONGEST_LABEL = 32
+_LINE_STYLES: dict[str, dict[str, object]] = {
+    "line": {},
+    "steps": {"drawstyle": "steps-post"},
+    "marked line": {"marker": "o"},
+    "points": {"linestyle": "", "marker": "o", "markersize": 3, "alpha": 0.7},
+}
 _STYLE: Any = {
     "axes.prop_cycle": cycler(color=COLOURS),
     "axes.spines.right": False,
@@ -97,3 +105,42 @@ def lines(series: Mapping[str, tuple[Array, Array]], axes: Axes, **style: Any) -
 def _printable(label: str) -> str:
     text = "".join(character if character.isprintable() else " " for character in label)
     return text if len(text) <= _LONGEST_LABEL else f"{text[: _LONGEST_LABEL - 1]}…"
+
+
+def picture_of(wanted: Chart) -> Picture:
+    def draw(axes: Axes) -> None:
+        lines(wanted.lines, axes, **_LINE_STYLES[wanted.style])
+        if wanted.unit_square:
+            axes.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+        if wanted.log:
+            smallest = min(xs[xs > 0].min() for xs, _ in wanted.lines.values())
+            axes.set_xscale("symlog", linthresh=smallest)
+            axes.set_yscale("symlog", linthresh=smallest)
+        if wanted.diagonal:
+            ends = (
+                [0, 1]
+                if wanted.unit_square
+                else np.quantile(np.concatenate([xs for xs, _ in wanted.lines.values()]), (0, 1))
+            )
+            axes.plot(ends, ends, ":", color=MUTED)
+        if wanted.below:
+            _write_below(axes, wanted.below)
+        if not wanted.x:
+            axes.set(xticks=[], yticks=[])
+
+    return chart(draw, wanted.caption, x=wanted.x, y=wanted.y)
+
+
+def _write_below(axes: Axes, numbers: Mapping[float, Sequence[int]]) -> None:
+    """A row under the axis for each line, in that line's colour."""
+    axes.set(position=(0.16, 0.3, 0.78, 0.67), ylim=(0, 1.02), xticks=list(numbers))
+    for tick, column in numbers.items():
+        for row, number in enumerate(column):
+            style: Any = {"color": COLOURS[row], "ha": "center", "fontsize": 8}
+            axes.text(
+                tick,
+                -0.27 - 0.07 * row,
+                f"{number:,}",
+                transform=axes.get_xaxis_transform(),
+                **style,
+            )

@@ -12,8 +12,16 @@ from matplotlib.axes import Axes
 from eigenslide.training.evaluation.predictions import compare_folds
 from eigenslide.training.evaluation.scores import Scores, shown
 from eigenslide.training.registry.model_card import input_of
-from eigenslide.training.reports.figures import examples, maps, picture_of
-from eigenslide.training.reports.page import COLOURS, Grid, Picture, chart, lines, render
+from eigenslide.training.reports.figures import examples, maps
+from eigenslide.training.reports.page import (
+    COLOURS,
+    Grid,
+    Picture,
+    chart,
+    lines,
+    picture_of,
+    render,
+)
 from eigenslide.training.tasks.base import DecisionRule, Task
 from eigenslide.training.tasks.metrics import Difference, defined
 from eigenslide.training.tasks.predictions import Predictions
@@ -25,7 +33,7 @@ _AXES = {"eigenvectors": "eigenvector count", "smoothing": "label smoothing"}
 def search_report(result: SearchResult) -> bytes:
     spec, summary, model, test = result.spec, result.summary, result.model, result.test
     groups, scored = {"Expected on new patients": summary.cv}, {"Out of fold": result.out_of_fold}
-    pictured = spec.train, result.out_of_fold
+    pictured = result.input.train, result.out_of_fold
     if test:
         groups["Test split"], scored["Test split"] = test.scores, test.judged
         pictured = test.dataset, test.whole_bags
@@ -49,15 +57,19 @@ def search_report(result: SearchResult) -> bytes:
             for title, scores in zip(scored, groups.values(), strict=True)
             if scores.hospitals
         },
-        maps=maps(spec.features, spec.train, seed=spec.seed),
-        examples=examples(model, spec.features, *pictured),
+        maps=maps(result.input.features, result.input.train, seed=spec.seed),
+        examples=examples(model, result.input.features, *pictured),
         excluded=excluded,
     )
 
 
 def _against_shortcuts(cv: Scores) -> list[tuple[str, float | None, bool]]:
     """Each score, and whether it comes from the tissue."""
-    image = [("Image alone", cv.without_prior.main, True)] if cv.without_prior else []
+    image = [
+        (title, part.main, title == "Image alone")
+        for title, part in cv.parts().items()
+        if part is not cv
+    ]
     alone = [(f"{name.replace('_', ' ').capitalize()} alone", v, False) for name, v in cv.shortcuts]
     return [("This model", cv.main, True), *image, *alone]
 
@@ -117,7 +129,7 @@ class Leaderboard:
         by_setting: dict[str, dict[str, list[tuple[float, Candidate]]]] = defaultdict(dict)
         for each in self._candidates:
             for name in each.row.searched:
-                if isinstance(value := each.row.settings[name], int | float):
+                if isinstance(value := each.row.settings.get(name), int | float):
                     by_setting[name].setdefault(each.row.aggregator, []).append((value, each))
         metrics, winner = " and ".join(self._winner.measured), self._winner.row
         for name in sorted(by_setting, key=lambda name: (name not in _AXES, name)):

@@ -17,6 +17,7 @@ from eigenslide.training.finetuning.finetune import finetune
 from eigenslide.training.finetuning.job import PRESETS, FinetuneConfig, config_of
 from eigenslide.training.finetuning.settings import BackboneTrainingSettings, FinetuneSettings
 from eigenslide.training.reproduce.protocol import (
+    METRICS,
     PAPER_PATIENTS,
     SIDE_PRIOR,
     Cell,
@@ -35,7 +36,6 @@ from eigenslide.training.tuning.results import TuneReport
 
 PAPER = "CIMIL-CRC (Hezi et al., 2024)"
 PRESET = "cimil-crc"
-METRICS = {"AUROC": "auroc", "AUPRC": "auprc", "F1": "f1", "kappa": "kappa", "accuracy": "accuracy"}
 PUBLISHED: dict[str, tuple[float | None, ...]] = {
     "Baseline": (0.79, 0.64, 0.63, 0.52, 0.82),
     "CI-Baseline": (0.88, 0.80, 0.72, 0.63, 0.88),

@@ -106,12 +106,13 @@ def beside_the_paper(caches: Sequence[FitCache], *, title: str) -> ResultTable:
 def tile_ranking(cache: FitCache, images: ImageBags) -> ResultTable:
     """Each image is scored in its whole bag, by the fold's network that never saw that bag."""
     spec, rows = cache.spec, []
+    (read,) = spec.inputs.values()
     for configuration in cache.out_of_fold():
         aggregator, scores, truth = spec.aggregator(configuration), [], []
         for fold in range(spec.n_folds):
             aggregator.load_state(cache.weights(Trial(configuration, fold)))
             for patient in np.flatnonzero(spec.folds == fold).tolist():
-                bag = spec.features.bag_of_slides(spec.bags[patient].slide_ids)
+                bag = read.features.bag_of_slides(read.bags[patient].slide_ids)
                 scores.append(aggregator.tile_scores(bag.features))
                 truth.append(images.positives_in(bag))
         auroc = float(roc_auc_score(np.concatenate(truth), np.concatenate(scores)))
@@ -160,7 +161,7 @@ def reproduce_idh1(settings: Idh1Settings) -> Reproduction:
     cohort = _checked_cohort(embedding, searches)
     with connected():
         failures = embed(**values_of(embedding, EmbedSettings)).failures
-        features = FeatureStore.of(settings).open(searches[0].features)
+        features = FeatureStore.of(settings).open(searches[0].features[0])
         dataset = dataset_of(cohort, features.slides(), Notes(quiet=True), slide_type="all")
         enough = min(dataset.counts().values()) >= settings.folds
         tables, notes = _protocol(searches, images) if enough else _trial_run(searches, dataset)
@@ -208,7 +209,9 @@ def _checked_cohort(embedding: EmbedSettings, searches: list[TuneSettings]) -> C
     tiling = tiling_of(
         embedding, find_slides(embedding.source, embedding, tile_px=embedding.tile_px)
     )
-    configurations((), searches[0].set, recipe_of(encoders_of(embedding)[0], tiling), cohort.task)
+    configurations(
+        (), searches[0].set, {"": recipe_of(encoders_of(embedding)[0], tiling)}, cohort.task
+    )
     return cohort
 
 
@@ -249,14 +252,14 @@ def _trial_run(
     )
     if not min(counts.values()):
         raise InputError(f"{too_few}; add patients")
-    features = FeatureStore.of(searches[0]).open(searches[0].features)
+    features = FeatureStore.of(searches[0]).open(searches[0].features[0])
     recipe, sources, labels = features.recipe, dataset.whole_bags(), dataset.strata.codes.tolist()
     bags = [features.bag_of_slides(sources[labels.index(c)].slide_ids).features for c in (0, 1)]
     once = {"idh1.epochs": 1}
     networks = [
         c
         for search in searches
-        for c in configurations((), search.set | once, recipe, dataset.task)
+        for c in configurations((), search.set | once, {"": recipe}, dataset.task)
     ]
     rows = []
     with track("Trying", total=len(networks), unit="networks") as meter:

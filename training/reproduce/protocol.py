@@ -19,6 +19,7 @@ from eigenslide.training.tuning.results import SearchResult, TuneReport
 
 Cell = str | float | None
 
+METRICS = {"AUROC": "auroc", "AUPRC": "auprc", "F1": "f1", "kappa": "kappa", "accuracy": "accuracy"}
 SIDE_PRIOR = {"side_column": "side", "prior": "factors", "beta": 1}
 PAPER_PATIENTS: dict[str, Any] = {"hospital_folds": False, "slide_type": "all"}
 """The papers draw their folds at random, and use every slide."""
@@ -85,8 +86,8 @@ class Protocol:
 
     def tuned(self, features: str, aggregator: str, name: str, **options: Any) -> TuneReport:
         return tune(
-            features=features,
-            labels=self.labels,
+            features=(features,),
+            labels=(self.labels,),
             target="msi",
             split_column="split",
             aggregator=(aggregator,),
@@ -129,11 +130,6 @@ def prior_table(protocol: Protocol, sets: dict[str, str]) -> ResultTable:
 
 
 def _row(network: str, model: str, metrics: Metrics | None) -> dict[str, Cell]:
-    names = {
-        "AUROC": "auroc",
-        "AUPRC": "auprc",
-        "F1": "f1",
-        "kappa": "kappa",
-        "accuracy": "accuracy",
+    return {"network": network, "model": model} | {
+        k: getattr(metrics, v) for k, v in METRICS.items()
     }
-    return {"network": network, "model": model} | {k: getattr(metrics, v) for k, v in names.items()}

@@ -33,6 +33,7 @@ from eigenslide.training.model.trained import check_model_name
 from eigenslide.training.reports.cohort_report import store_report
 from eigenslide.training.settings import TuneSettings
 from eigenslide.training.study.settings import CheckSettings, RunSettings
+from eigenslide.training.tasks.covariates import Covariate
 from eigenslide.training.tune import tune
 from eigenslide.training.tuning.results import TuneReport
 
@@ -98,7 +99,7 @@ def read_study(location: str, where: WorkspaceSettings) -> Study:
         embedding = validated(
             EmbedSettings, **values["embed"] | _local_encoders(values["embed"], path)
         )
-        values["tune"].setdefault("features", feature_set_names(embedding)[0])
+        values["tune"].setdefault("features", feature_set_names(embedding))
         section = "tune"
         return Study(embedding, validated(TuneSettings, **values["tune"]))
     except InputError as error:
@@ -141,9 +142,16 @@ def _section(given: object, name: str, declared: Any, path: Path) -> dict[str, A
     if flags := values.keys() & fields_of(WorkspaceSettings).keys():
         raise InputError(f"{path}, under {name}: pass {min(flags)} as the flag --{min(flags)}")
     for key, info in fields_of(declared).items():
-        if is_location(info) and isinstance(value := values.get(key), str) and not is_remote(value):
-            values[key] = str(path.parent / Path(value).expanduser())
+        if is_location(info) and key in values and key != "encoder":
+            values[key] = _from_folder(values[key], path.parent)
     return values
+
+
+def _from_folder(value: object, folder: Path) -> object:
+    if isinstance(value, list):
+        return [_from_folder(each, folder) for each in value]
+    is_path = isinstance(value, str) and not is_remote(value)
+    return str(folder / Path(str(value)).expanduser()) if is_path else value
 
 
 def _local_encoders(values: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -176,7 +184,9 @@ def run(settings: RunSettings) -> StudyReport:
         embedded = embed(**values_of(study.embed, EmbedSettings))
         quality = None
         if study.tune.report:
-            quality = store_report(**values_of(study.tune, ReportSettings)).report
+            quality = store_report(
+                **values_of(study.tune, ReportSettings, features=study.tune.features[0])
+            ).report
         tuned = tune(**values_of(study.tune, TuneSettings))
     return StudyReport(embed=embedded, tune=tuned, quality_report=quality)
 
@@ -189,7 +199,7 @@ def _check_labels(study: Study, sources: Sources) -> Dataset:
         s.slide_id: SlideRecord(slide_id=s.slide_id, patient_id=s.patient_id)
         for s in sources.slides
     }
-    stored = store.open(settings.features) if settings.features in store.names() else None
+    stored = next((store.open(name) for name in settings.features if name in store.names()), None)
     if stored:
         for record in regrouped(stored.slides(), stored.grouping.read()):
             offered = records.get(record.slide_id)
@@ -203,6 +213,8 @@ def _check_labels(study: Study, sources: Sources) -> Dataset:
     dataset = checked_dataset(cohort, list(records.values()), settings, notes)
     train, _, _ = training_folds(dataset, settings, notes, recipe=stored.recipe if stored else None)
     cohort.task.decision_rule(settings, train.clinical or ())
+    for each in train.covariates.items():
+        Covariate.fit(*each)
     return dataset
 
 

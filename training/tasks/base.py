@@ -10,7 +10,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -19,17 +19,14 @@ from eigenslide.core.errors import InputError, some_of
 from eigenslide.core.settings import Frozen
 from eigenslide.core.tables import Table
 from eigenslide.training.cohorts.patients import PatientTable, read_numbers
-from eigenslide.training.cohorts.settings import LabelSettings
+from eigenslide.training.cohorts.settings import TargetSettings
 from eigenslide.training.cohorts.spellings import value_key
 from eigenslide.training.settings import TuneSettings
+from eigenslide.training.tasks.linear import LinearFit, fit_linear
 from eigenslide.training.tasks.metrics import Difference, Metric, bootstrap_test
 from eigenslide.training.tasks.predictions import Patients, Predictions
 from eigenslide.training.tasks.priors import Prior
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-_THIRDS = ("lower third", "middle third", "upper third")
 _EXAMPLES = 2
 
 
@@ -38,9 +35,27 @@ class Strata(NamedTuple):
 
     codes: Array
     names: tuple[str, ...]
+    noun: str = "outcome group"
+    """What a message calls one of them."""
 
     def counts(self, rows: Array | slice = slice(None)) -> Array:
         return np.bincount(self.codes[rows], minlength=len(self.names))
+
+
+def quantile_strata(values: Array, count: int) -> Strata:
+    """Up to `count` groups of about one size, from the lowest values. Ties stay together."""
+    ranks = sum(np.searchsorted(np.sort(values), values, side) for side in ("left", "right"))
+    codes = np.unique(ranks * count // (2 * len(values)), return_inverse=True)[1]
+    spans = (values[codes == code] for code in range(codes.max() + 1))
+    return Strata(codes, tuple(f"{own.min():.4g} to {own.max():.4g}" for own in spans))
+
+
+class Labels(NamedTuple):
+    task: Task
+    by_patient: dict[str, Any]
+    notes: list[str]
+    excluded: Mapping[str, str] = {}
+    """Why a patient has no label, where the target's own cell doesn't show it."""
 
 
 class Chart(NamedTuple):
@@ -53,6 +68,9 @@ class Chart(NamedTuple):
     style: Literal["line", "steps", "marked line", "points"] = "line"
     diagonal: bool = False
     unit_square: bool = False
+    log: bool = False
+    below: Mapping[float, Sequence[int]] = {}
+    """Under each of these ticks, a number for each line."""
 
 
 class Example(NamedTuple):
@@ -72,6 +90,12 @@ class Decision(Frozen):
     def apply(self, scores: Array, patients: Patients) -> Predictions:
         """From the aggregator's (patients, draws, scores)."""
         return Predictions.of(patients, scores)
+
+    def details(self, scores: Array, horizons: Sequence[float]) -> dict[str, Any]:
+        """What else an answer says, from one patient's final scores."""
+        if horizons:
+            raise InputError("only a survival model takes a horizon; leave it out")
+        return {}
 
 
 @dataclass(frozen=True)
@@ -116,13 +140,14 @@ class Task(Frozen):
     # Labels
 
     @classmethod
-    def read_labels(
-        cls, table: PatientTable, settings: LabelSettings
-    ) -> tuple[Self, dict[str, Any], list[str]]:
-        """The task, the label of each patient who has one, and notes for the user."""
-        if settings.positive or settings.negative or settings.relabel:
-            raise InputError(f"--positive, --negative and --relabel are not for {cls.name}")
-        return cls(), read_numbers(table, settings.target), []
+    def suits(cls, table: PatientTable, settings: TargetSettings) -> bool:
+        """Whether to read the target so, when the user names no task."""
+        return False
+
+    @classmethod
+    def read_labels(cls, table: PatientTable, settings: TargetSettings) -> Labels:
+        refuse_options(settings, ("positive", "negative", "relabel", "event_column"), cls.name)
+        return Labels(cls(), read_numbers(table, settings.target), [])
 
     def for_labels(
         self, labels: Sequence[Any], training: Sequence[Any], target: str
@@ -137,14 +162,13 @@ class Task(Frozen):
         """Targets as the columns of a file."""
         return {"label": targets.tolist()}
 
-    def adopt(self, other: Self, targets: Array, settings: LabelSettings) -> Array:
+    def adopt(self, other: Self, targets: Array, settings: TargetSettings) -> Array:
         """The targets of another cohort, in the terms of this task's model."""
         return targets
 
-    def strata(self, targets: Array) -> Strata:
-        thirds = np.searchsorted(np.quantile(targets, [1 / 3, 2 / 3]), targets)
-        present, codes = np.unique(thirds, return_inverse=True)
-        return Strata(codes, tuple(_THIRDS[third] for third in present))
+    def strata(self, targets: Array, count: int | None = None) -> Strata:
+        """About `count` groups where the labels allow a choice, or else those for folds."""
+        return quantile_strata(targets, count or 3)
 
     def counts(self, targets: Array) -> dict[str, int]:
         """The patients of each kind, where the labels have kinds."""
@@ -178,8 +202,8 @@ class Task(Frozen):
         return self.ideal_scores(targets)
 
     @abstractmethod
-    def loss(self, outputs: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-        """The weighted sum over some patients, from their (patients, outputs)."""
+    def loss(self, outputs: Array, targets: Array, weights: Array) -> tuple[float, Array]:
+        """The weighted sum over some patients, and its gradient by their (patients, outputs)."""
 
     def scores(self, outputs: Array) -> Array:
         """From (..., outputs) to (..., scores)."""
@@ -192,36 +216,43 @@ class Task(Frozen):
         """The weights on the outputs that raise one score."""
         return np.ones(1)
 
-    def fit_linear(
-        self, rows: Array, targets: Array, weights: Array, *, penalty: float
-    ) -> tuple[Array, Array]:
-        """Slopes, (scores, width), and intercepts that minimise loss + penalty × |slopes|² / 2."""
-        import torch
+    def outputs(self, scores: Array) -> Array:
+        """The inverse of `scores`."""
+        return scores
 
-        x, y, w = (
-            torch.as_tensor(each, dtype=torch.float32)
-            for each in (rows, self.loss_targets(targets), weights)
+    def for_each_score(self, outputs: Array) -> Array:
+        """Outputs, on the last axis, as one for each score."""
+        return outputs
+
+    def fit_on_scores(
+        self,
+        scores: Array,
+        patients: Patients,
+        weights: Array,
+        *,
+        min_spread: float = 0,
+        penalty: float | None = None,
+    ) -> LinearFit:
+        """A slope for the aggregator's outputs, and with a `penalty` one for each covariate."""
+        kept, draws = np.flatnonzero(weights), scores.shape[1]
+        rows = kept.repeat(draws)
+        targets = self.loss_targets(patients.targets[kept]).repeat(draws, axis=0)
+        shares = weights[rows].astype(float) / draws
+        return fit_linear(
+            lambda outputs: self.loss(outputs, targets, shares),
+            patients.covariates[rows, : 0 if penalty is None else None],
+            self.n_outputs,
+            penalty=penalty or 0,
+            base=self.outputs(scores[kept]).reshape(len(rows), -1),
+            min_base_spread=min_spread,
         )
-        slopes = torch.zeros(self.n_outputs, x.shape[1], requires_grad=True)
-        intercepts = torch.zeros(self.n_outputs, requires_grad=True)
-        optimiser = torch.optim.LBFGS([slopes, intercepts], 1, 200, line_search_fn="strong_wolfe")
-
-        def objective() -> Tensor:
-            optimiser.zero_grad()
-            total = self.loss(x @ slopes.T + intercepts, y, w) + penalty * slopes.square().sum() / 2
-            (mean := total / len(x)).backward()
-            return mean
-
-        optimiser.step(objective)
-        return slopes.detach().numpy(), intercepts.detach().numpy()
 
     # Deciding
 
     def decision_rule(self, settings: TuneSettings, clinical: Sequence[str | None]) -> DecisionRule:
         """From the user's options, which are refused if they don't fit the task."""
-        for name in ("threshold", "sensitivity", "side_column", "prior_column", "prior", "factor"):
-            if getattr(settings, name) not in (None, (), {}):
-                raise InputError(f"--{name.replace('_', '-')} is not for {self.name}; leave it out")
+        of_classes = ("threshold", "sensitivity", "side_column", "prior_column", "prior", "factor")
+        refuse_options(settings, of_classes, self.name)
         return DecisionRule()
 
     def fit_decision(
@@ -289,6 +320,10 @@ class Task(Frozen):
         """The score that tiles are ranked by. None stands for the patient's highest."""
         return 0
 
+    def describe(self, targets: Array) -> str:
+        """What `counts` leaves unsaid about some patients' labels."""
+        return ""
+
     def facts(self, target: str) -> dict[str, str]:
         """What a model card says of the task."""
         return {"Predicts": f"{target} ({self.name})"}
@@ -307,3 +342,12 @@ class Task(Frozen):
             ]
             for title, rows in ends.items()
         }
+
+
+def refuse_options(settings: object, names: Sequence[str], task: str) -> None:
+    for name in names:
+        if getattr(settings, name) not in (None, (), {}):
+            instead = "; pass it as --covariate" if name in ("side_column", "prior_column") else ""
+            raise InputError(
+                f"--{name.replace('_', '-')} is not for {task}{instead or '; leave it out'}"
+            )

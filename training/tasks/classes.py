@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from eigenslide.core.errors import InputError, some_of
 from eigenslide.core.tables import is_missing
-from eigenslide.training.cohorts.settings import LabelSettings
+from eigenslide.training.cohorts.settings import TargetSettings
 from eigenslide.training.cohorts.spellings import natural_order, usual_spellings, value_key
 
 MAX_NUMERIC_CLASSES = 20
@@ -34,7 +34,7 @@ class Labelling(NamedTuple):
     notes: list[str]
 
 
-def read_classes(cells: Sequence[str], settings: LabelSettings) -> Labelling:
+def read_classes(cells: Sequence[str], settings: TargetSettings) -> Labelling:
     """Settle what each cell of the target column means."""
     relabelled = _relabelling(settings, cells)
     kept = {value_key(value) for value in (*settings.positive, *settings.negative)}
@@ -64,7 +64,7 @@ def read_classes(cells: Sequence[str], settings: LabelSettings) -> Labelling:
     return Labelling(class_of, (" or ".join(negative), " or ".join(positive)), notes)
 
 
-def _relabelling(settings: LabelSettings, cells: Sequence[str]) -> dict[str, str]:
+def _relabelling(settings: TargetSettings, cells: Sequence[str]) -> dict[str, str]:
     rules = {}
     for rule in settings.relabel:
         value, equals, name = rule.rpartition("=")
@@ -80,7 +80,7 @@ def _check_categorical(found: Sequence[str], target: str) -> None:
     if numbers > MAX_NUMERIC_CLASSES:
         raise InputError(
             f"column {target!r} holds {numbers:,} different numbers, which are measurements "
-            "rather than classes; add a column that groups them"
+            "rather than classes; pass --task regression, or add a column that groups them"
         )
 
 
@@ -94,7 +94,7 @@ def _named(found: Sequence[str], values: Sequence[str], target: str) -> list[str
     return [value for value in found if value_key(value) in set(map(value_key, values))]
 
 
-def _two_groups(found: list[str], settings: LabelSettings) -> tuple[list[str], list[str]]:
+def _two_groups(found: list[str], settings: TargetSettings) -> tuple[list[str], list[str]]:
     """The negative and the positive values. Unnamed ones are pooled only if plainly negative."""
     positive = _named(found, settings.positive, settings.target)
     negative = _named(found, settings.negative, settings.target)

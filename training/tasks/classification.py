@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from scipy.special import softmax
@@ -13,10 +13,18 @@ from eigenslide.core.arrays import Array
 from eigenslide.core.errors import InputError, some_of
 from eigenslide.core.tables import Table, is_missing
 from eigenslide.training.cohorts.patients import PatientTable
-from eigenslide.training.cohorts.settings import LabelSettings
+from eigenslide.training.cohorts.settings import TargetSettings
 from eigenslide.training.cohorts.spellings import value_key
 from eigenslide.training.settings import TuneSettings
-from eigenslide.training.tasks.base import Chart, DecisionRule, Example, Strata, Task
+from eigenslide.training.tasks.base import (
+    Chart,
+    DecisionRule,
+    Example,
+    Labels,
+    Strata,
+    Task,
+    refuse_options,
+)
 from eigenslide.training.tasks.classes import order_classes, read_classes
 from eigenslide.training.tasks.decision import ClassDecision
 from eigenslide.training.tasks.metrics import (
@@ -35,11 +43,9 @@ from eigenslide.training.tasks.metrics import (
 from eigenslide.training.tasks.predictions import Patients, Predictions
 from eigenslide.training.tasks.priors import priors_to_try
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 _MAX_BINS, _PATIENTS_PER_BIN = 10, 15
 _MAX_EXAMPLES = 4
+_SMOOTHING = 1e-4
 
 
 class Classification(Task):
@@ -68,9 +74,8 @@ class Classification(Task):
         return len(self.classes) == 2
 
     @classmethod
-    def read_labels(
-        cls, table: PatientTable, settings: LabelSettings
-    ) -> tuple[Self, dict[str, Any], list[str]]:
+    def read_labels(cls, table: PatientTable, settings: TargetSettings) -> Labels:
+        refuse_options(settings, ["event_column"], cls.name)
         cells = table.table.cells(settings.target)
         class_of, classes, notes = read_classes(
             [cells[row] for rows in table.rows.values() for row in rows], settings
@@ -78,7 +83,9 @@ class Classification(Task):
         # A value that the options leave out still contradicts another label of the same patient.
         stated = {c: class_of.get(c) or (None if is_missing(c) else "") for c in set(cells)}
         labels = table.merge(settings.target, [stated[cell] for cell in cells])
-        return cls(classes=classes), {p: label for p, label in labels.items() if label}, notes
+        return Labels(
+            cls(classes=classes), {p: label for p, label in labels.items() if label}, notes
+        )
 
     def for_labels(
         self, labels: Sequence[str], training: Sequence[str], target: str
@@ -96,7 +103,7 @@ class Classification(Task):
     def labels(self, targets: Array) -> dict[str, list[Any]]:
         return {"label": [self.classes[target] for target in targets]}
 
-    def adopt(self, other: Self, targets: Array, settings: LabelSettings) -> Array:
+    def adopt(self, other: Self, targets: Array, settings: TargetSettings) -> Array:
         known = {value_key(name): place for place, name in enumerate(self.classes)}
         places = [known.get(value_key(name)) for name in other.classes]
         if self.binary and other.binary and (settings.positive or settings.negative):
@@ -110,8 +117,8 @@ class Classification(Task):
             )
         return np.asarray(np.array(places)[targets])
 
-    def strata(self, targets: Array) -> Strata:
-        return Strata(targets, self.classes)
+    def strata(self, targets: Array, count: int | None = None) -> Strata:
+        return Strata(targets, self.classes, "class")
 
     def counts(self, targets: Array) -> dict[str, int]:
         return dict(zip(self.classes, self.strata(targets).counts().tolist(), strict=True))
@@ -142,19 +149,17 @@ class Classification(Task):
         """y(1 − α) + α / classes."""
         return self.ideal_scores(targets) * (1 - smoothing) + smoothing / len(self.classes)
 
-    def loss(self, outputs: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+    def loss(self, outputs: Array, targets: Array, weights: Array) -> tuple[float, Array]:
         """Cross-entropy."""
-        from torch.nn import functional
-
-        if self.binary:
-            return functional.binary_cross_entropy_with_logits(
-                outputs[:, 0], targets[:, 1], weights, reduction="sum"
-            )
-        return functional.cross_entropy(outputs, targets, reduction="none") @ weights
+        logits = self.for_each_score(outputs)
+        logits = logits - logits.max(axis=1, keepdims=True)
+        logs = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+        errors = weights[:, None] * (np.exp(logs) - targets)
+        return -float(weights @ (targets * logs).sum(axis=1)), errors[:, -self.n_outputs :]
 
     def scores(self, outputs: Array) -> Array:
         # Double precision keeps confident patients apart, where fp32 would tie them at 1.
-        return np.asarray(softmax(_logit_a_class(outputs.astype(np.float64)), axis=-1))
+        return np.asarray(softmax(self.for_each_score(outputs.astype(np.float64)), axis=-1))
 
     def are_scores(self, values: Array) -> bool:
         return bool(((values >= 0) & (values <= 1)).all())
@@ -164,14 +169,13 @@ class Classification(Task):
             return np.array([1.0 if score_index else -1.0])
         return np.asarray(np.eye(self.n_outputs)[score_index] - 1 / self.n_outputs)
 
-    def fit_linear(
-        self, rows: Array, targets: Array, weights: Array, *, penalty: float
-    ) -> tuple[Array, Array]:
-        from sklearn.linear_model import LogisticRegression
+    def outputs(self, scores: Array) -> Array:
+        logs = np.log(scores + _SMOOTHING)
+        return np.asarray(logs[..., 1:] - logs[..., :1] if self.binary else logs)
 
-        model = LogisticRegression(C=1 / penalty, max_iter=1000)
-        model.fit(rows, targets, sample_weight=weights)
-        return _logit_a_class(model.coef_.T).T, _logit_a_class(model.intercept_)
+    def for_each_score(self, outputs: Array) -> Array:
+        """A lone logit is shared out between the two classes."""
+        return outputs * (-0.5, 0.5) if outputs.shape[-1] == 1 else outputs
 
     def decision_rule(self, settings: TuneSettings, clinical: Sequence[str | None]) -> DecisionRule:
         fixed = [settings.threshold is not None, settings.sensitivity is not None]
@@ -382,11 +386,6 @@ class Classification(Task):
                     )
                     examples.append(Example(row, place, sentence))
         return found
-
-
-def _logit_a_class(outputs: Array) -> Array:
-    """A lone logit, on the last axis, is shared out between the two classes."""
-    return outputs * (-0.5, 0.5) if outputs.shape[-1] == 1 else outputs
 
 
 def _classes_with_columns(file: Table) -> list[str]:

@@ -134,6 +134,63 @@ def average_precision(scores: Array, positive: Array, weights: Array) -> Array:
     return np.concatenate(values)
 
 
+def correlation(
+    scores: Array, values: Array, weights: Array, folds: Array, *, of_ranks: bool
+) -> Array:
+    """Pearson's, or with `of_ranks` Spearman's, within each fold and draw, as the AUROC is.
+
+    Scores that are all alike have no correlation with values that differ.
+    """
+    sums = np.zeros((3, len(weights)))
+    for fold in np.unique(folds):
+        rows = np.flatnonzero(folds == fold)
+        own = weights[:, rows].astype(np.float64)
+        y = _centred(values[rows], own, of_ranks=of_ranks)
+        for draw in scores[rows].T:
+            x = _centred(draw, own, of_ranks=of_ranks)
+            sums += [np.einsum("wp,wp,wp->w", own, a, b) for a, b in ((x, y), (x, x), (y, y))]
+    together, of_scores, of_values = sums
+    return np.asarray(
+        ratio(together, np.sqrt(np.where(of_scores, of_scores, 1) * of_values)).clip(-1, 1)
+    )
+
+
+def _centred(values: Array, weights: Array, *, of_ranks: bool) -> Array:
+    """Less their mean under each weighting. Ranks are shares, so that folds of any size agree."""
+    total = np.maximum(weights.sum(axis=1, keepdims=True), 1e-300)
+    if not of_ranks:
+        # From one of the values that count, so that equal values give exactly 0.
+        values = values - values[weights.argmax(axis=1), None]
+        return np.asarray(values - (weights * values).sum(axis=1, keepdims=True) / total)
+    order = np.argsort(values)
+    below = np.zeros((len(weights), len(values) + 1))
+    np.cumsum(weights[:, order], axis=1, out=below[:, 1:])
+    first, last = (np.searchsorted(values[order], values, side) for side in ("left", "right"))
+    return np.asarray((below[:, first] + below[:, last]) / (2 * total) - 0.5)
+
+
+def concordance(risks: Array, times: Array, events: Array, weights: Array, folds: Array) -> Array:
+    """Harrell's C, within each fold and draw: how often the earlier event has the higher risk.
+
+    A pair counts if the earlier time is an event, or if an event ties with a censored time. Tied
+    risks count half.
+    """
+    ordered, pairs = np.zeros((2, len(weights)))
+    for fold in np.unique(folds):
+        rows = np.flatnonzero(folds == fold)
+        own, firsts = weights[:, rows].astype(np.float32), rows[events[rows]]
+        for first in (firsts[block] for block in blocks(len(firsts), values_each=len(rows))):
+            later = times[rows] > times[first, None]
+            later |= (times[rows] == times[first, None]) & ~events[rows]
+            lead = np.zeros(later.shape, np.float32)
+            for draw in risks.T:
+                lead += np.sign(draw[first, None] - draw[rows])
+            counts = later.astype(np.float32)
+            pairs += (weights[:, first] * (own @ counts.T)).sum(axis=1)
+            ordered += (weights[:, first] * (own @ (counts * lead).T)).sum(axis=1)
+    return np.asarray((1 + ratio(ordered / risks.shape[1], pairs)) / 2)
+
+
 def paired_t_test(a: Sequence[float], b: Sequence[float]) -> float | None:
     """Over folds, as Hezi et al. do. Folds share training patients, so it errs on the bold side."""
     from scipy.stats import ttest_1samp

@@ -22,6 +22,8 @@ class Patients:
     clinical: Array
     """Places in `clinical_values`."""
     clinical_values: tuple[str | None, ...]
+    covariates: Array
+    """As numbers, (patients, columns)."""
 
     @classmethod
     def of(
@@ -32,6 +34,7 @@ class Patients:
         folds: Array | None = None,
         hospitals: Sequence[str] | None = None,
         clinical: Sequence[str | None] | None = None,
+        covariates: Array | None = None,
     ) -> Self:
         count = len(targets)
         clinical = clinical or (None,) * count
@@ -43,6 +46,7 @@ class Patients:
             hospitals=np.array(hospitals or ("",) * count, object),
             clinical=np.array([place[value] for value in clinical], int),
             clinical_values=tuple(place),
+            covariates=np.empty((count, 0)) if covariates is None else covariates,
         )
 
     def __len__(self) -> int:
@@ -51,7 +55,9 @@ class Patients:
     def take(self, rows: Array) -> Self:
         columns = self.ids, self.targets, self.folds, self.hospitals, self.clinical
         ids, targets, folds, hospitals, clinical = (column[rows] for column in columns)
-        return type(self)(ids, targets, folds, hospitals, clinical, self.clinical_values)
+        return type(self)(
+            ids, targets, folds, hospitals, clinical, self.clinical_values, self.covariates[rows]
+        )
 
     def in_one_fold(self) -> Self:
         return replace(self, folds=np.zeros_like(self.folds))
@@ -74,7 +80,9 @@ class Predictions:
     """(patients, draws, scores), such as each class's probability."""
     calls: Array
     """(patients, draws): the class or group that each score puts a patient in."""
-    without_prior: "Predictions | None" = None
+    image_only: "Predictions | None" = None
+    """Without the prior or the covariates, if the model has either."""
+    covariates_only: "Predictions | None" = None
 
     @classmethod
     def of(cls, patients: Patients, scores: Array) -> Self:
@@ -90,8 +98,12 @@ class Predictions:
 
     @property
     def image_alone(self) -> "Predictions":
-        return self.without_prior or self
+        return self.image_only or self
+
+    def parts(self) -> list["Predictions"]:
+        """These, then those of the image alone and the covariates alone, where they exist."""
+        return [each for each in (self, self.image_only, self.covariates_only) if each is not None]
 
     def take(self, rows: Array) -> Self:
-        alone = self.without_prior and self.without_prior.take(rows)
-        return type(self)(self.patients.take(rows), self.scores[rows], self.calls[rows], alone)
+        parts = (each and each.take(rows) for each in (self.image_only, self.covariates_only))
+        return type(self)(self.patients.take(rows), self.scores[rows], self.calls[rows], *parts)

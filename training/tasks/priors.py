@@ -14,13 +14,18 @@ from eigenslide.core.arrays import Array
 from eigenslide.core.errors import InputError, some_of
 from eigenslide.core.settings import Frozen
 from eigenslide.core.tables import is_missing
-from eigenslide.training.cohorts.spellings import number_in, side_of, value_key
+from eigenslide.training.cohorts.spellings import (
+    MAX_NUMBERED_CATEGORIES,
+    are_numbers,
+    number_in,
+    side_of,
+    value_key,
+)
 from eigenslide.training.settings import TuneSettings
 from eigenslide.training.tasks.predictions import Patients
 
 LEFT_FACTOR = 0.1
 MAX_PRIOR_VALUES = 200
-MAX_NUMBERED_CATEGORIES = 10
 _IMAGINED_PATIENTS = 2.0
 _SCALING_STEPS = 15
 _SMOOTHING = 1e-9
@@ -200,7 +205,7 @@ def priors_to_try(
             raise InputError("a prior needs a column; pass --side-column or --prior-column")
         return (None,)
     values = sorted({value for value in clinical if value})
-    numeric = not settings.factor and _are_numbers(values, column)
+    numeric = not settings.factor and are_numbers(values, column, min_count=MAX_NUMBERED_CATEGORIES)
     if len(values) > MAX_PRIOR_VALUES and not numeric:
         raise InputError(
             f"column {column!r} has {len(values):,} different values, and a prior takes "
@@ -220,17 +225,6 @@ def priors_to_try(
         else:
             priors.append(None)
     return tuple(priors)
-
-
-def _are_numbers(values: list[str], column: str) -> bool:
-    """A few different numbers, such as stages, are categories."""
-    words = [value for value in values if number_in(value) is None]
-    numeric = len(values) - len(words) > max(MAX_NUMBERED_CATEGORIES, len(words))
-    if numeric and words:
-        raise InputError(
-            f"column {column!r} holds numbers, but also {some_of(words)}; correct or empty those"
-        )
-    return numeric
 
 
 def _factor_priors(

@@ -20,7 +20,7 @@ from eigenslide.store.feature_set import FeatureSet
 from eigenslide.training.aggregators.summaries import Summary, Tiles
 from eigenslide.training.data.bags import BagRef, Summaries
 from eigenslide.training.tuning.fits import FitCache, Fitter
-from eigenslide.training.tuning.spec import SearchSpec
+from eigenslide.training.tuning.spec import SearchInput, SearchSpec
 from eigenslide.training.tuning.strategies import Strategy, TrialQueue, strategy_of
 
 DEFAULT_GPU_SHARE = 0.25
@@ -47,9 +47,10 @@ def run_search(spec: SearchSpec, cache: FitCache, executor: Executor | None = No
 def _is_small(spec: SearchSpec, queue: TrialQueue) -> bool:
     if os.environ.get("RAY_ADDRESS") or spec.resources.gpus_per_fit or _has_networks(spec):
         return False
-    width = spec.features.recipe.fold_width
+    inputs = spec.inputs.values()
+    width = max(each.features.recipe.fold_width for each in inputs)
     return bool(
-        spec.train.sizes.sum() * spec.features.recipe.width <= _MAX_LOCAL_READ_VALUES
+        sum(e.train.sizes.sum() * e.features.recipe.width for e in inputs) <= _MAX_LOCAL_READ_VALUES
         and queue.remaining * len(spec.train) * spec.draws * width <= _MAX_LOCAL_FIT_VALUES
     )
 
@@ -60,9 +61,10 @@ def _has_networks(spec: SearchSpec) -> bool:
 
 class LocalExecutor:
     def run(self, spec: SearchSpec, queue: TrialQueue) -> None:
-        with track("Summarising", total=len(spec.all_bags), unit="patients") as meter:
-            for done in _summarise(spec.features, spec.summaries, spec.all_bags):
-                meter.advance(done)
+        for each in spec.inputs.values():
+            with track("Summarising", total=len(each.all_bags), unit="patients") as meter:
+                for done in _summarise(each.features, each.summaries, each.all_bags):
+                    meter.advance(done)
         fitter = Fitter(spec, budget_bytes=spec.resources.memory_gb * 1e9)
         with track("Fitting", total=queue.remaining, unit="fits") as meter:
             while trials := queue.pending():
@@ -80,21 +82,22 @@ class RayExecutor:
                 usable = _has_networks(spec) and any(node.gpus for node in nodes())
                 gpus = DEFAULT_GPU_SHARE if usable else 0
             require_resources(cpus=1, gpus=gpus)
-            require_shared_store(spec.features.store_uri)
-            if not all(isinstance(summary, Tiles) for summary in spec.summaries):
-                self._summarise(spec)
+            for each in spec.inputs.values():
+                require_shared_store(each.features.store_uri)
+                if not all(isinstance(summary, Tiles) for summary in each.summaries):
+                    self._summarise(each)
             slots = [int(min(n.cpus, n.gpus / gpus) if gpus else n.cpus) for n in nodes()]
             budget_bytes = spec.resources.memory_gb * 1e9 / max(slots)
             run_trials(spec, queue, gpus=gpus, slots=sum(slots), budget_bytes=budget_bytes)
 
-    def _summarise(self, spec: SearchSpec) -> None:
+    def _summarise(self, read: SearchInput) -> None:
         import ray
 
-        bags, features = spec.all_bags, spec.features
+        bags, features = read.all_bags, read.features
         tasks = min(len(bags), _TASKS_PER_CPU * int(sum(node.cpus for node in nodes())))
         summarise = ray.remote(num_cpus=1)(_summarise)
         running: list[Any] = [
-            summarise.remote(features, spec.summaries, bags[i::tasks]) for i in range(tasks)
+            summarise.remote(features, read.summaries, bags[i::tasks]) for i in range(tasks)
         ]
 
         def waiting_for() -> str:

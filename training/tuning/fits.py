@@ -19,7 +19,7 @@ from eigenslide.core.locations import is_remote, list_files, read_file, write_fi
 from eigenslide.core.settings import Workspace
 from eigenslide.training.aggregators.registry import Configuration
 from eigenslide.training.data.bags import Lazy, Summaries, code_key
-from eigenslide.training.tuning.spec import SearchSpec
+from eigenslide.training.tuning.spec import SearchInput, SearchSpec
 
 OUT_OF_FOLD = "out of fold"
 
@@ -42,19 +42,25 @@ class Fitter:
 
     def __init__(self, spec: SearchSpec, *, budget_bytes: float, device: str = "cpu") -> None:
         self._spec, self._device = spec, device
-        self._summaries = Summaries(spec.features, budget_bytes=budget_bytes)
+        self._summaries = {
+            name: Summaries(each.features, budget_bytes=budget_bytes / len(spec.inputs))
+            for name, each in spec.inputs.items()
+        }
 
     def fit(self, trial: Trial) -> TrialResult:
         """A configuration that breaks is a result, so that the others go on."""
         spec, fold = self._spec, trial.fold
         aggregator = spec.aggregator(trial.configuration)
-        summary = spec.summary_for(aggregator)
+        name = trial.configuration.features
+        summary = spec.inputs[name].summary_for(aggregator)
 
         def summaries_of(patient: int) -> Sequence[Array]:
-            return self._summaries.of(summary, spec.bag(patient, fold))
+            return self._summaries[name].of(summary, spec.inputs[name].bag(patient, fold))
 
         train, held_out = np.flatnonzero(spec.folds != fold), np.flatnonzero(spec.folds == fold)
         bags = Lazy(len(train), lambda row: summaries_of(train[row]))
+        if spec.train.hospitals:
+            aggregator.hospitals = np.array(spec.train.hospitals)[train]
         scores = np.empty((len(held_out), spec.draws, spec.task.n_scores))
         try:
             with threadpool_limits(1), storage_errors():
@@ -82,15 +88,22 @@ class FitCache:
         """Each settled trial's main metric on its fold. NaN if that is undefined, or it failed."""
         self.failures: dict[Configuration, str] = {}
         self.fitted = 0
-        uri = spec.features.search_uri
-        self._folder = f"{uri if is_remote(uri) else workspace.folder('search')}/{_data_key(spec)}"
-        self._saved = {file.base_name for file in list_files(self._folder)}
+        self._folders = {}
+        for name, each in spec.inputs.items():
+            uri = each.features.search_uri
+            parent = uri if is_remote(uri) else workspace.folder("search")
+            self._folders[name] = f"{parent}/{_data_key(spec, each)}"
+        self._saved = {
+            f"{folder}/{file.base_name}"
+            for folder in self._folders.values()
+            for file in list_files(folder)
+        }
         self._code_key = cache(code_key)
         self._out_of_fold: dict[Trial, Array] = {}
 
     def load(self, trial: Trial) -> bool:
         """Settle a trial from an earlier run's file, if there is a whole one."""
-        if self._saved and self._name(trial) in self._saved:
+        if self._saved and self._file(trial) in self._saved:
             with suppress(SafetensorError):
                 self._settle(trial, self._read(trial)[OUT_OF_FOLD])
         return trial in self.scores
@@ -102,7 +115,7 @@ class FitCache:
             self.failures.setdefault(trial.configuration, result.failure)
             self.scores[trial] = np.nan
         else:
-            write_file(f"{self._folder}/{self._name(trial)}", result.content)
+            write_file(self._file(trial), result.content)
             self._settle(trial, load(result.content)[OUT_OF_FOLD])
 
     def tried(self) -> list[Configuration]:
@@ -138,22 +151,25 @@ class FitCache:
         self.scores[trial] = self.spec.task.main_score(scores, patients, patients.once())[0]
 
     def _read(self, trial: Trial) -> dict[str, Array]:
-        return load(read_file(f"{self._folder}/{self._name(trial)}") or b"")
+        return load(read_file(self._file(trial)) or b"")
 
-    def _name(self, trial: Trial) -> str:
+    def _file(self, trial: Trial) -> str:
         aggregator = self.spec.aggregator(trial.configuration)
         code = self._code_key(type(aggregator), type(aggregator.summary), type(self.spec.task))
-        return f"{short_hash(trial.configuration.model_dump_json(), code)}-{trial.fold}.safetensors"
+        name = short_hash(trial.configuration.model_dump_json(), code)
+        return f"{self._folders[trial.configuration.features]}/{name}-{trial.fold}.safetensors"
 
 
-def _data_key(spec: SearchSpec) -> str:
-    records = {r.slide_id: (r.digest, r.stamp, r.tiles) for r in spec.features.slides()}
+def _data_key(spec: SearchSpec, read: SearchInput) -> str:
+    records = {r.slide_id: (r.digest, r.stamp, r.tiles) for r in read.features.slides()}
     return short_hash(
         version("eigenslide"),
-        spec.features.recipe.model_dump_json(),
-        [([records[slide] for slide in bag.slide_ids], repr(bag.draws)) for bag in spec.bags],
+        read.features.recipe.model_dump_json(),
+        [([records[slide] for slide in bag.slide_ids], repr(bag.draws)) for bag in read.bags],
         repr(spec.task),
         spec.train.targets.tolist(),
         spec.folds.tolist(),
+        spec.train.hospitals,
+        spec.draws,
         spec.seed,
     )

@@ -50,9 +50,9 @@ def run_trials(
             return {"done": True, "outcome": self.fitter.fit(self.config["trial"])}
 
     def waiting_for() -> str:
-        return silent_storage([spec.features.uri]) or state_of_actors(
-            FitActor.__name__, cpus=1, gpus=gpus, starting="a worker to start"
-        )
+        return silent_storage(
+            [each.features.uri for each in spec.inputs.values()]
+        ) or state_of_actors(FitActor.__name__, cpus=1, gpus=gpus, starting="a worker to start")
 
     switches = {
         # The newer output prints a banner even when it is told to be silent.

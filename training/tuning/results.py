@@ -13,7 +13,7 @@ from eigenslide.training.evaluation.scores import Scores
 from eigenslide.training.model.held_out import HeldOut
 from eigenslide.training.model.trained import TrainedModel
 from eigenslide.training.tasks.predictions import Predictions
-from eigenslide.training.tuning.spec import SearchSpec
+from eigenslide.training.tuning.spec import SearchInput, SearchSpec
 
 
 class LeaderboardRow(Frozen):
@@ -25,21 +25,25 @@ class LeaderboardRow(Frozen):
 
     model_config = ConfigDict(extra="allow")
 
+    features: str
     aggregator: str
     settings: dict[str, Any]
     searched: tuple[str, ...]
-    """The settings that the search varied."""
+    """The settings that the search varied, and "features" if it had several sets."""
     state: Literal["complete", "stopped early", "failed"]
     reason: str = ""
     metric: str
 
     @property
     def label(self) -> str:
-        return " ".join([self.aggregator, *(f"{k}={self.settings[k]}" for k in self.searched)])
+        values = {"features": self.features, **self.settings}
+        return " ".join([self.aggregator, *(f"{k}={values[k]}" for k in self.searched)])
 
     @property
     def configuration(self) -> Configuration:
-        return Configuration(aggregator=self.aggregator, settings=self.settings)
+        return Configuration(
+            aggregator=self.aggregator, settings=self.settings, features=self.features
+        )
 
     @property
     def fold_scores(self) -> list[float | None]:
@@ -87,6 +91,11 @@ class SearchResult:
     candidates: Mapping[Configuration, Array]
     """The aggregator's own out-of-fold scores, for each complete configuration."""
     test: HeldOut | None = None
+
+    @property
+    def input(self) -> SearchInput:
+        """The winner's."""
+        return self.spec.inputs[self.summary.winner.features]
 
     def with_test(self, test: HeldOut, notes: Sequence[str]) -> Self:
         summary = self.summary.model_copy(update={"test": test.scores, "notes": list(notes)})

@@ -9,7 +9,7 @@ from eigenslide.core.errors import InputError
 from eigenslide.training.aggregators.registry import Configuration
 from eigenslide.training.data.dataset import Notes
 from eigenslide.training.data.splits import leaves_hospitals_out
-from eigenslide.training.evaluation.scores import Scores
+from eigenslide.training.evaluation.scores import Scores, with_parts
 from eigenslide.training.evaluation.selection import choose_and_estimate
 from eigenslide.training.evaluation.shortcuts import shortcuts
 from eigenslide.training.model.lineage import lineage_of
@@ -36,18 +36,19 @@ def select_best(cache: FitCache, notes: Notes, *, screening_folds: int) -> Searc
         list(candidates.values()),
         [configuration.aggregator for configuration in candidates],
         spec.validated,
-        spec.rule,
+        spec.fit_decision,
         screening_folds=screening_folds,
         bootstrap=spec.bootstrap,
     )
     best, prior = list(candidates)[choice.winner], choice.decision.prior
     out_of_fold = choice.decision.apply(candidates[best], spec.validated)
     cv = Scores(
-        **dict(choice.estimate),
+        **with_parts(choice.estimates, choice.gain),
         method=_method(spec, screening_folds),
-        without_prior=choice.estimate_without_prior if prior else None,
         hospitals=spec.bootstrap.by_hospital(spec.task, out_of_fold),
-        shortcuts=shortcuts(spec.task, spec.train.patients(), spec.train.sizes, prior),
+        shortcuts=shortcuts(
+            spec.task, spec.train.patients(), spec.inputs[best.features].train.sizes, prior
+        ),
         bag_sizes_matched=spec.draws > 1,
     )
     _note_doubts(spec, cv, notes)
@@ -73,23 +74,25 @@ def select_best(cache: FitCache, notes: Notes, *, screening_folds: int) -> Searc
 
 
 def _model(cache: FitCache, configuration: Configuration, decision: Decision) -> TrainedModel:
-    spec, train = cache.spec, cache.spec.train
+    spec, read = cache.spec, cache.spec.inputs[configuration.features]
+    train = read.train
     described = ModelSpec(
         name=spec.name,
-        recipe=spec.features.recipe,
+        recipe=read.features.recipe,
         target=spec.target,
+        event_column=spec.event_column,
         task=spec.task,
         configuration=configuration,
         members=spec.n_folds,
         decision=decision,
         least_tiles=min(ceil(train.sizes.min() * MIN_SHARE_OF_SMALLEST_BAG), ALWAYS_ENOUGH_TILES),
-        lineage=lineage_of(train, spec.folds, spec.features),
+        lineage=lineage_of(train, spec.folds, read.features),
         slide_type=train.slide_type,
         grouped_by_tables=train.grouped_by_tables,
     )
     weights = [cache.weights(Trial(configuration, fold)) for fold in range(spec.n_folds)]
     return TrainedModel(
-        described, weights, fit_detector(train, spec.folds, spec.features, seed=spec.seed)
+        described, weights, fit_detector(train, spec.folds, read.features, seed=spec.seed)
     )
 
 
@@ -98,7 +101,10 @@ def _leaderboard(
 ) -> dict[Configuration, LeaderboardRow]:
     """The complete configurations from the best, then those that stopped or failed."""
     space, metric = cache.spec.space, cache.spec.task.main_metric()
-    searched = {name: tuple(varied(space, name)) for name in {each.aggregator for each in space}}
+    several = ("features",) * (len(cache.spec.inputs) > 1)
+    searched = {
+        name: (*several, *varied(space, name)) for name in {each.aggregator for each in space}
+    }
     rows = {}
     for each in sorted(cache.tried(), key=lambda each: -selection_scores.get(each, -np.inf)):
         unfinished = "failed" if each in cache.failures else "stopped early"

@@ -16,26 +16,35 @@ MAX_CONFIGURATIONS = 5000
 
 
 def configurations(
-    names: Sequence[str], chosen: Mapping[str, object], recipe: Recipe, task: Task
+    names: Sequence[str],
+    chosen: Mapping[str, object],
+    recipes: Mapping[str, Recipe],
+    task: Task,
+    *,
+    across_hospitals: bool = False,
 ) -> list[Configuration]:
-    """Each aggregator's grid, with `chosen` values in place of its own, from the simplest."""
-    kinds = {name: aggregator_class(name) for name in names or DEFAULTS[recipe.holds]}
-    _refuse_mismatches(kinds, recipe)
-    grids = _grids(kinds, chosen, task)
-    count = sum(math.prod(map(len, grid.values())) for grid in grids.values())
+    """For each feature set, each aggregator's grid with `chosen` values, from the simplest."""
+    searched = {features: names or DEFAULTS[recipe.holds] for features, recipe in recipes.items()}
+    kinds = {name: aggregator_class(name) for own in searched.values() for name in own}
+    grids = _grids(kinds, chosen, task, across_hospitals=across_hospitals)
+    count = sum(
+        math.prod(map(len, grids[name].values())) for own in searched.values() for name in own
+    )
     if count > MAX_CONFIGURATIONS:
         raise InputError(
             f"these settings make {count:,} configurations, and the limit is "
             f"{MAX_CONFIGURATIONS:,}; give --set fewer values"
         )
-    found = {}
-    for name, grid in grids.items():
-        for values in itertools.product(*grid.values()):
-            settings = kinds[name].configure(dict(zip(grid, values, strict=True)))
-            for whole in kinds[name].completed(settings, width=recipe.fold_width):
-                configuration = Configuration(aggregator=name, settings=asdict(whole))
-                found[configuration.model_dump_json()] = configuration
-    return sorted(found.values(), key=lambda c: c.build(recipe.fold_width, task).complexity)
+    complexities = {}
+    for features, recipe in recipes.items():
+        _refuse_mismatches({name: kinds[name] for name in searched[features]}, recipe)
+        for name in searched[features]:
+            for values in itertools.product(*grids[name].values()):
+                settings = kinds[name].configure(dict(zip(grids[name], values, strict=True)))
+                for whole in kinds[name].completed(settings, width=recipe.fold_width):
+                    each = Configuration(aggregator=name, settings=asdict(whole), features=features)
+                    complexities[each] = each.build(recipe.fold_width, task).complexity
+    return sorted(complexities, key=complexities.__getitem__)
 
 
 def varied(configurations: Sequence[Configuration], aggregator: str) -> dict[str, list[Any]]:
@@ -64,7 +73,11 @@ def _refuse_mismatches(kinds: Mapping[str, type[Aggregator[Any]]], recipe: Recip
 
 
 def _grids(
-    kinds: Mapping[str, type[Aggregator[Any]]], chosen: Mapping[str, object], task: Task
+    kinds: Mapping[str, type[Aggregator[Any]]],
+    chosen: Mapping[str, object],
+    task: Task,
+    *,
+    across_hospitals: bool,
 ) -> dict[str, dict[str, Sequence[object]]]:
     given: dict[str, dict[str, Sequence[object]]] = {name: {} for name in kinds}
     known = {name: [field.name for field in fields(kind.Settings)] for name, kind in kinds.items()}
@@ -78,7 +91,12 @@ def _grids(
         for name in takers:
             given[name][setting] = _values(key, chosen[key])
     return {
-        name: {**kinds[name].search_space(own.keys(), task), **own} for name, own in given.items()
+        name: {
+            **kinds[name].search_space(own.keys(), task),
+            **(kinds[name].hospital_grid if across_hospitals else {}),
+            **own,
+        }
+        for name, own in given.items()
     }
 
 

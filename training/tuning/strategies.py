@@ -139,9 +139,11 @@ class Halving:
 
     def __init__(self, spec: SearchSpec, *, trials: int) -> None:
         rungs = spec.n_folds * 2 // 5
-        members: dict[str, list[Configuration]] = {}
+        members: dict[tuple[str, str], list[Configuration]] = {}
         for configuration in spec.space:
-            members.setdefault(configuration.aggregator, []).append(configuration)
+            members.setdefault((configuration.aggregator, configuration.features), []).append(
+                configuration
+            )
         self._races = []
         for place, candidates in enumerate(sorted(members.values(), key=len)):
             count = min(len(candidates), max(1, trials // (len(members) - place)))

@@ -46,7 +46,9 @@ def trained(pooling, n_classes=2):
 
 
 def searched(tile_px, **chosen):
-    found = configurations((), chosen, Recipe(width=3 * tile_px**2, holds="pixels"), classes(2))
+    found = configurations(
+        (), chosen, {"a": Recipe(width=3 * tile_px**2, holds="pixels")}, classes(2)
+    )
     return sorted({(c.settings["patch_px"], c.settings["architecture"]) for c in found})
 
 
@@ -145,7 +147,7 @@ def test_an_impossible_pair_is_refused(tile_px, chosen, message):
 )
 def test_pixels_and_vectors_are_not_taken_for_each_other(name, holds, message):
     with pytest.raises(InputError, match=message):
-        configurations([name], {}, Recipe(width=3072, holds=holds), classes(2))
+        configurations([name], {}, {"a": Recipe(width=3072, holds=holds)}, classes(2))
 
 
 @pytest.mark.parametrize("patch_px", PAPER_PATCH_PX)

@@ -71,14 +71,17 @@ def test_an_edit_to_a_users_summary_outdates_it_and_its_fits(search, tmp_path, m
         importlib.invalidate_caches()
         cache = search(aggregator="lab_aggregator:Ours")
         del sys.modules["lab_summary"], sys.modules["lab_aggregator"]
-        spec, stored = cache.spec, Summaries(cache.spec.features)
-        ours, plain = (stored.of(each, spec.bags[0])[0] for each in (spec.summaries[0], Mean()))
+        spec, stored = cache.spec, Summaries(cache.spec.inputs["a"].features)
+        ours, plain = (
+            stored.of(each, spec.inputs["a"].bags[0])[0]
+            for each in (spec.inputs["a"].summaries[0], Mean())
+        )
         assert cache.fitted == 2
         assert ours == pytest.approx(factor * plain)
 
 
 def test_clean_keeps_one_version_of_each_summary_and_none_without_a_version(search, tmp_path):
-    derived, slides = search().spec.features.derived, ["slide-a0000"]
+    derived, slides = search().spec.inputs["a"].features.derived, ["slide-a0000"]
     other = derived.made_by("other", "1")
     for each in (derived, other):
         each.put("key", slides, np.arange(3))

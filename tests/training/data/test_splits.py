@@ -135,7 +135,7 @@ def test_two_positives_and_five_folds_are_refused_with_counts(tmp_path):
         ("split_column", ["train"] * 30 + ["val"] * 10, "share a slide.*different folds"),
         ("fold_column", np.arange(40) // 10, "share a slide.*different folds"),
         ("fold_column", LABELS, "every class needs patients outside each fold"),
-        ("fold_column", np.arange(40) % 38, "folds that also hold another class"),
+        ("fold_column", np.arange(40) % 38, "folds that also hold another"),
         ("split_column", ["test"] * 40, "every patient is in the test split"),
     ],
 )

@@ -5,12 +5,7 @@ from hypothesis import strategies as st
 from planted_bags import classes
 from scipy.stats import ks_2samp
 
-from eigenslide.training.evaluation.shortcuts import (
-    Draws,
-    matched_draws,
-    shortcuts,
-    size_predicts_label,
-)
+from eigenslide.training.evaluation.shortcuts import Draws, matched_draws, shortcuts, size_predicts
 from eigenslide.training.tasks.predictions import Patients
 
 LABELS = np.arange(120) % 2
@@ -21,7 +16,7 @@ IN_THE_MIDDLE = 5 + NOISE + np.where(LABELS, 20, 40 * (np.arange(120) % 4 == 0))
 
 @pytest.mark.parametrize("sizes", [LARGER, IN_THE_MIDDLE], ids=["larger", "in the middle"])
 def test_a_telling_size_is_noticed_reported_and_matched_away(sizes):
-    assert size_predicts_label(sizes, LABELS, level=0.01)
+    assert size_predicts(classes(2), LABELS, sizes, level=0.01)
     assert shortcuts(classes(2), Patients.of(LABELS), sizes, None).bag_size > 0.9
     matched = np.array([d.sizes for d in matched_draws(sizes, LABELS, draws=8, seed=0)])
     assert ks_2samp(matched[LABELS == 0].ravel(), matched[LABELS == 1].ravel()).statistic < 0.03
@@ -29,7 +24,7 @@ def test_a_telling_size_is_noticed_reported_and_matched_away(sizes):
 
 @pytest.mark.parametrize("sizes", [5 + NOISE, np.full(120, 7)])
 def test_an_unrelated_size_is_left_alone(sizes):
-    assert not size_predicts_label(sizes, LABELS, level=0.05)
+    assert not size_predicts(classes(2), LABELS, sizes, level=0.05)
 
 
 @given(st.lists(st.tuples(st.integers(1, 500), st.integers(0, 2)), min_size=1))

@@ -43,8 +43,8 @@ def test_a_damaged_tile_gives_way_to_another_with_its_label(labelled_tiles, tiny
 def test_an_epoch_is_balanced_and_shows_only_its_patients(sizes, most):
     labels, patients = np.arange(len(sizes)) % 3 == 0, np.arange(len(sizes)) != 2
     pool, rng = TilePool([], np.array(sizes), labels.astype(int)), np.random.default_rng(0)
-    offered = pool.some_tiles(patients, most_each=most, rng=rng)
-    assert len(set(offered)) == pool.count(patients, most_each=most)
+    offered = pool.some_tiles(patients, max_each=most, rng=rng)
+    assert len(set(offered)) == pool.count(patients, max_each=most)
     tiles = pool.balanced(offered, count=64, rng=rng)
     assert pool.labels_of(tiles).sum() == 32
     assert 2 not in np.repeat(np.arange(len(sizes)), sizes)[tiles]

@@ -91,11 +91,11 @@ def test_each_member_sees_only_its_own_networks_features(report, cohort):
     tiles = FeatureStore(cohort["workspace"] / "store").open("own").bag(barcode(13)).features
     changed = tiles.copy()
     changed[:, model.recipe.block(1)] = 0
-    before, after = model.fold_probabilities(tiles), model.fold_probabilities(changed)
+    before, after = model.fold_scores(tiles), model.fold_scores(changed)
     assert np.array_equal(before[0], after[0])
     assert not np.allclose(before[1], after[1])
     spec = spec_for(cohort, features="own")
-    assert {spec.bag(patient, 1).block for patient in range(12)} == {1}
+    assert {spec.inputs["own"].bag(patient, 1).block for patient in range(12)} == {1}
 
 
 def test_the_weights_remember_under_any_name(report, cohort, labelled_tiles, tmp_path):

@@ -41,7 +41,9 @@ def test_a_probe_that_memorises_its_patients_scores_chance(tmp_path):
 
 def test_every_fit_reads_only_scores_from_the_network_that_held_the_patient_out(probed):
     spec = spec_for(probed)
-    assert {(p, spec.bag(p, f).block) for p, f in np.ndindex(30, 3)} == set(enumerate(spec.folds))
+    assert {
+        (p, spec.inputs[probed["features"]].bag(p, f).block) for p, f in np.ndindex(30, 3)
+    } == set(enumerate(spec.folds))
 
 
 def test_test_labels_change_nothing(probed, tmp_path):

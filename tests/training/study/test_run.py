@@ -61,7 +61,7 @@ def test_paths_start_at_the_file_and_values_stay_text(tmp_path):
     study = read(tmp_path / "study.yaml", EMBED + TUNE)
     assert study.embed.source == str(tmp_path / "slides")
     assert study.embed.encoder == ("resnet18",)
-    assert (study.tune.labels, study.tune.features) == ("s3://bucket/t.csv", "f")
+    assert (study.tune.labels, study.tune.features) == (("s3://bucket/t.csv",), ("f",))
     assert study.tune.positive == ("007", "no")
 
 

@@ -78,5 +78,3 @@ def test_a_network_learns_it_and_what_needs_classes_says_so(cohort):
     assert found.test.correlation > 0.3
     with pytest.raises(InputError, match="--threshold is not for counts"):
         search_here(cohort, task="counts", threshold=0.5)
-    with pytest.raises(InputError, match="can't take counts"):
-        eigenslide.probe(**cohort, task="counts")

@@ -19,18 +19,21 @@ def test_a_cohort_beyond_the_budget_streams_to_the_same_fit(tmp_path):
     streamed, held = (Fitter(spec, budget_bytes=budget).fit(trial) for budget in (500, 1e9))
     assert streamed == held
     assert held.content
-    small = Summaries(spec.features, budget_bytes=500)
-    assert {len(tiles) for bag in spec.bags for tiles in small.of(Tiles(), bag)} == {5}
+    small = Summaries(spec.inputs["a"].features, budget_bytes=500)
+    assert {len(tiles) for bag in spec.inputs["a"].bags for tiles in small.of(Tiles(), bag)} == {5}
     assert 0 < small.kept_bytes <= 500
 
 
 def test_one_stored_pca_serves_every_count_without_the_tiles(tmp_path, monkeypatch):
     options = {"aggregator": ("cimil", "anchored"), "set": {"eigenvectors": "1,3"}}
     spec = spec_for(cohort_in(tmp_path), **options)
-    assert spec.summaries == [Components(3)]
-    Summaries(spec.features).prepare([Components(3)], spec.bags[1])
+    assert spec.inputs["a"].summaries == [Components(3)]
+    Summaries(spec.inputs["a"].features).prepare([Components(3)], spec.inputs["a"].bags[1])
     monkeypatch.delattr(FeatureSet, "bag_of_slides")
-    assert len(Summaries(spec.features).of(Components(3), spec.bags[1])) == spec.draws
+    assert (
+        len(Summaries(spec.inputs["a"].features).of(Components(3), spec.inputs["a"].bags[1]))
+        == spec.draws
+    )
 
 
 def test_a_fit_is_reused_only_if_whole_and_of_the_same_inputs(tmp_path):

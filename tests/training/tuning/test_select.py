@@ -226,3 +226,34 @@ def test_contradictory_options_are_refused(tmp_path, options, message):
     cohort = write_cohort(tmp_path, shifted_bags(LABELS[:10], 1, shift=0), LABELS[:10], c="ab" * 5)
     with pytest.raises(InputError, match=message):
         search_here(cohort, **options)
+
+
+def test_the_feature_set_is_searched_on_the_same_patients_and_folds(tmp_path):
+    ids = [f"p{n:03}" for n in range(100)]
+    write_cohort(
+        tmp_path, shifted_bags(LABELS[1:], 4, shift=1.5), LABELS[1:], name="good", ids=ids[1:]
+    )
+    cohort = write_cohort(
+        tmp_path, shifted_bags(LABELS, 6, shift=0), LABELS, name="noise", ids=ids, split=SPLIT
+    )
+    options = {"features": ("noise", "good"), "split_column": "split", "set": {"C": 1}}
+    model, found, _ = search_here(cohort, **options)
+    assert [row.label for row in found.leaderboard] == ["mean features=good", "mean features=noise"]
+    assert model.spec.lineage.features == found.winner.features == "good"
+    assert (found.cv.patients, found.excluded) == (59, {"p000": "no slide in 'good'"})
+    assert min(found.cv.auroc, found.test.auroc) > 0.9
+
+
+def test_a_hospital_penalty_sets_aside_a_stain_that_only_goes_with_the_label_in_training(tmp_path):
+    hospitals = np.arange(400) % 20
+    rng, seen = np.random.default_rng(0), hospitals < 12
+    stains = rng.normal(size=20)[hospitals]
+    labels = (rng.random(400) < np.where(seen, 0.5 + 0.3 * np.sign(stains), 0.5)).astype(int)
+    bags = np.add(shifted_bags(labels, 4, shift=0.5), 3 * stains[:, None, None] * np.eye(WIDTH)[5])
+    cohort = write_cohort(
+        tmp_path, bags, labels, hospital=hospitals, split=np.where(seen, "train", "test")
+    )
+    plain = search_here(cohort, split_column="split", set={"hospital_penalty": 0})[1]
+    default = search_here(cohort, split_column="split")[1]
+    assert default.winner.settings["hospital_penalty"] > 0
+    assert default.test.auroc > plain.test.auroc + 0.03

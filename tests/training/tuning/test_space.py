@@ -16,7 +16,7 @@ def test_set_fixes_or_searches_a_setting_wherever_it_exists():
         "eigenvectors": [4],
         "smoothing": 0,
     }
-    found = configurations([], chosen, RECIPE, classes(2))
+    found = configurations([], chosen, {"a": RECIPE}, classes(2))
     assert [(c.aggregator, c.settings.get("C"), c.settings.get("epochs")) for c in found] == [
         ("mean", 5, None),
         ("mean", 0.5, None),
@@ -36,7 +36,7 @@ def test_set_fixes_or_searches_a_setting_wherever_it_exists():
 )
 def test_a_wrong_setting_is_named(chosen, message):
     with pytest.raises(InputError, match=message):
-        configurations(["mean"], chosen, RECIPE, classes(2))
+        configurations(["mean"], chosen, {"a": RECIPE}, classes(2))
 
 
 def test_the_default_search_takes_tile_probabilities_of_three_classes(tmp_path):
@@ -48,4 +48,4 @@ def test_the_default_search_takes_tile_probabilities_of_three_classes(tmp_path):
     assert report.cv.auroc > 0.95
     assert report.fits_reused == 3 * (2 + 18)
     with pytest.raises(InputError, match="positive_weight needs two classes"):
-        configurations(["mag"], {"positive_weight": 0.9}, recipe, classes(3))
+        configurations(["mag"], {"positive_weight": 0.9}, {"a": recipe}, classes(3))

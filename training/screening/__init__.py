@@ -1,0 +1,1 @@
+"""Asking of many targets at once which of them the tissue predicts."""
