@@ -2,18 +2,22 @@
 
 The plain loop gets its bags already standardised, in fp32 and on the device. eigenslide starts
 from the stored fp16 vectors, and its time includes building the network and the standardisation.
+By default it estimates each step's gradient from a sample of the tiles; the last row doesn't.
 """
 
 import argparse
 import time
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from eigenslide.training.aggregators.abmil import Abmil, AttentionSettings
-from eigenslide.training.aggregators.neural import has_native_bf16
+from eigenslide.training.aggregators.fitting import has_native_bf16
+from eigenslide.training.aggregators.neural import SMALL_BAG_ROWS
 from eigenslide.training.tasks.classification import Classification
 
 TILES, WIDTH = 4000, 1024
@@ -69,13 +73,23 @@ def main() -> None:
     labels = np.arange(n_bags) % 2
     ready = [torch.from_numpy(bag).to(device, torch.float32) for bag in stored]
     targets = torch.from_numpy(labels).to(device, torch.float32)
-    settings = AttentionSettings(epochs=3)
-    ours = Abmil(settings, width=WIDTH, task=Classification(classes=("0", "1")))
+    settings = AttentionSettings(epochs=3, tolerance=0, hidden=256, gate=128, tiles_per_step=TILES)
+    task = Classification(classes=("0", "1"))
+
+    def our_fit(settings: AttentionSettings) -> None:
+        """As a search drives it."""
+        model = Abmil(settings, width=WIDTH, task=task)
+        samples = [[bag[:SMALL_BAG_ROWS]] for bag in stored]
+        fitting = model.start_fit(samples, labels, seed=0, device=arguments.device)
+        while not fitting.finished:
+            for patient, bag in enumerate(stored):
+                fitting.show(patient, partial(model.sampled_rows, bag))
+            fitting.end_epoch()
+
     fits = {
         "plain fp32": lambda: plain_fit(ready, targets, settings),
-        "eigenslide": lambda: ours.fit(
-            [[bag] for bag in stored], labels, seed=0, device=arguments.device
-        ),
+        "eigenslide": lambda: our_fit(settings),
+        "exact gradient": lambda: our_fit(replace(settings, gradient_tiles=TILES)),
     }
 
     rounds = [[seconds(fit) / settings.epochs for fit in fits.values()] for _ in range(3)]
@@ -84,7 +98,7 @@ def main() -> None:
     print(f"{n_bags} bags of {TILES:,} × {WIDTH:,} on {device}, {torch.get_num_threads()} threads")
     print(f"eigenslide trains in {precision}; best of {len(rounds)} rounds")
     for name, taken in zip(fits, best, strict=True):
-        print(f"{name:<12}{taken:7.2f} s an epoch{best[0] / taken:7.2f}×")
+        print(f"{name:<16}{taken:7.2f} s an epoch{best[0] / taken:7.2f}×")
 
 
 if __name__ == "__main__":

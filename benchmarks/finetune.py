@@ -24,7 +24,7 @@ from torchvision import datasets, transforms
 from eigenslide.pipelines.embedding.work import FileRun
 from eigenslide.pipelines.encoders import resolve_encoder
 from eigenslide.pipelines.encoders.fidelity import probe_tiles
-from eigenslide.training.aggregators.neural import has_native_bf16
+from eigenslide.training.aggregators.fitting import has_native_bf16
 from eigenslide.training.finetuning.batches import (
     MAX_COLOUR_CHANGE,
     MAX_HUE_TURNS,

@@ -1,83 +1,64 @@
-"""The time and memory of `tune` on a synthetic cohort, and on one with ten times the patients.
+"""`import` and `tune` on a synthetic cohort of real size, and on one with a tenth of the patients.
 
-Both cohorts exceed the memory budget, so both stream. Ray and MLflow are warmed up first, so that
-start-up doesn't flatter the ratio. Memory is read from /proc, on Linux.
+Every tile is drawn from one pool and shifted by its patient's offset. In half of the patients, one
+tile in 200 is of a kind that the pool lacks. Memory is that of all the command's processes,
+and the bytes read count the page cache's too.
 """
 
 import argparse
 import tempfile
-import threading
-import time
-from contextlib import suppress
 from pathlib import Path
 
-from synthetic_cohort import write_cohort
+import h5py
+import numpy as np
+import torch
+from processes import eigenslide
 
-import eigenslide
-from eigenslide.pipelines.runtime.cluster import connected
+from eigenslide.core.tables import write_csv
 
-SIZES = {"small": (40, 100, 64), "large": (200, 1000, 512)}
-GROWTH = 10
-
-
-def largest_fitter_mb() -> float:
-    """The private memory of the largest process that is running fits."""
-    sizes = [0.0]
-    for process in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError, IndexError):
-            if (process / "cmdline").read_bytes().startswith(b"ray::Fitter"):
-                sizes.append(
-                    int((process / "status").read_text().split("RssAnon:")[1].split()[0]) / 1e3
-                )
-    return max(sizes)
+POOL_TILES, TISSUE_KINDS = 100_000, 16
 
 
-def measure(cohort: dict[str, object], *, epochs: int, memory_gb: float) -> tuple[float, float]:
-    """Seconds, and a fitting process's peak memory."""
-    done, sizes_mb = threading.Event(), [0.0]
-
-    def watch() -> None:
-        while not done.wait(0.5):
-            sizes_mb.append(largest_fitter_mb())
-
-    threading.Thread(target=watch, daemon=True).start()
-    start = time.perf_counter()
-    eigenslide.tune(
-        **cohort,
-        aggregator=("mean", "anchored", "abmil"),
-        set={"epochs": epochs, "eigenvectors": 8, "smoothing": 0, "learning_rate": 5e-4},
-        memory_gb=memory_gb,
-    )
-    done.set()
-    return time.perf_counter() - start, max(sizes_mb)
+def write_files(folder: Path, *, patients: int, tiles: int, width: int) -> None:
+    torch.manual_seed(0)
+    kinds = torch.randn(TISSUE_KINDS + 1, width)
+    pool = torch.randn(POOL_TILES, width) + kinds[torch.arange(POOL_TILES) % TISSUE_KINDS]
+    folder.mkdir()
+    for number in range(patients):
+        bag = pool[torch.randint(POOL_TILES, (tiles,))]
+        lesion = torch.randperm(tiles)[: number % 2 * tiles // 200]
+        bag[lesion] = kinds[-1] + torch.randn(len(lesion), width)
+        with h5py.File(folder / f"p{number:05}.h5", "w") as file:
+            file["features"] = bag.add_(0.3 * torch.randn(width)).half().numpy()
+            file["coords"] = np.column_stack(np.divmod(np.arange(tiles), 100)) * 256
+    rows = [(f"p{number:05}", number % 2) for number in range(patients)]
+    write_csv(f"{folder}.csv", ["patient_id", "y"], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", choices=SIZES, default="small")
-    parser.add_argument("--patients", type=int, help="of the smaller cohort")
-    parser.add_argument("--epochs", type=int, default=1)
+    for name, default in {"patients": 1000, "tiles": 10_000, "width": 1024}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
     arguments = parser.parse_args()
-    patients, tiles, width = SIZES[arguments.size]
-    patients = arguments.patients or patients
-    patient_gb = tiles * width * 2 / 1e9
-    options = {"epochs": arguments.epochs, "memory_gb": patients * patient_gb / 2}
-    print(f"synthetic bags of {tiles:,} × {width:,}; budget {options['memory_gb']:.3g} GB")
-
-    seconds = []
-    with tempfile.TemporaryDirectory() as scratch, connected():
-        measure(write_cohort(Path(scratch), patients=20, tiles=10, width=width), **options)
-        for count in (patients, GROWTH * patients):
-            cohort = write_cohort(
-                Path(scratch, str(count)), patients=count, tiles=tiles, width=width
-            )
-            elapsed, peak_mb = measure(cohort, **options)
-            seconds.append(elapsed)
-            print(
-                f"{count:,} patients, {count * patient_gb:.3g} GB: {elapsed:,.1f} s, "
-                f"largest fitting process {peak_mb:,.0f} MB"
-            )
-    print(f"{GROWTH}× the patients took {seconds[1] / seconds[0]:.1f}× the time")
+    for patients in (arguments.patients // 10, arguments.patients):
+        with tempfile.TemporaryDirectory() as scratch:
+            files = Path(scratch, "files")
+            write_files(files, patients=patients, tiles=arguments.tiles, width=arguments.width)
+            shared = ["--features", "set", "--workspace", Path(scratch, "workspace")]
+            tune = ["tune", *shared, "--labels", f"{files}.csv", "--target", "y", "--model", "m"]
+            commands = {
+                "import": ["import", files, *shared],
+                "tune": tune,
+                "tune abmil": [*tune, "--aggregator", "abmil"],
+            }
+            for title, command in commands.items():
+                run = eigenslide(*command)
+                score = f"  cv {run.result['cv']['auroc']:.2f}" if "cv" in run.result else ""
+                print(
+                    f"{patients:>6,} patients  {title:<11}{run.seconds:6.0f} s"
+                    f"{run.tree_mb:8,.0f} MB{run.read_mb / 1e3:7.1f} GB read{score}",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

@@ -22,6 +22,18 @@ def canonical_order(features: Array) -> NDArray[np.intp]:
     return np.argsort(rows.view(f"V{rows.shape[1] * rows.itemsize}")[:, 0], kind="stable")
 
 
+def widened(features: Array) -> NDArray[np.float32]:
+    """A single-precision copy of finite values. NumPy converts halves one at a time."""
+    if features.dtype != np.float16:
+        return features.astype(np.float32)
+    # Move sign, exponent and fraction to their places, and then correct the exponent's bias.
+    bits = np.left_shift(features.view(np.int16), 13, dtype=np.int32)
+    bits &= ~0x70000000
+    values = bits.view(np.float32)
+    values *= np.float32(2.0**112)
+    return values
+
+
 def mean_tile(features: Array) -> NDArray[np.float64]:
     """The mean of the tiles. NumPy widens them a buffer at a time, so nothing is copied."""
     return np.asarray(features.mean(axis=0, dtype=np.float64))

@@ -23,10 +23,12 @@ class Meter:
     def __init__(self, bar: Progress, title: str, total: float | None, unit: str) -> None:
         self._bar, self._title, self._total, self._unit = bar, title, total, unit
         self._task = bar.add_task(title, total=total, status="starting")
-        self._done = 0
+        self._done = 0.0
+        self.note = ""
+        """Shown after the count."""
         self._logged = self._advanced = time.monotonic()
 
-    def advance(self, amount: int = 1, *, total: float | None = None) -> None:
+    def advance(self, amount: float = 1, *, total: float | None = None) -> None:
         """Add finished work. `total` revises an estimate."""
         self._done += amount
         self._total = total or self._total
@@ -34,7 +36,8 @@ class Meter:
         of_total = f" of {self._total:,.0f}" if self._total else ""
         self._bar.update(self._task, completed=self._done, total=self._total)
         rate = self._bar.tasks[0].speed
-        status = f"{self._done:,}{of_total} {self._unit}" + (f", {rate:,.1f}/s" if rate else "")
+        parts = f"{self._done:,.0f}{of_total} {self._unit}", rate and f"{rate:,.1f}/s", self.note
+        status = ", ".join(str(part) for part in parts if part)
         self._bar.update(self._task, status=status)
         if self._bar.disable and now - self._logged > LOG_EVERY_S:
             self._logged = now

@@ -119,6 +119,8 @@ def _queries(model: TrainedModel, settings: PredictSettings) -> Callable[[str], 
     if prior:
         (values,) = read([settings.clinical_column or prior.column], sides=prior.sides)
         return lambda patient: replace(asked, clinical_value=values.get(patient))
+    if names and settings.clinical_column:
+        raise InputError("--clinical-column is for a prior; covariates are found by their names")
     if not names:
         log.info("model %r has no prior or covariates, so --clinical isn't used", model.name)
     columns = dict(zip(names, read(names) if names else (), strict=True))

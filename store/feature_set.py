@@ -19,6 +19,7 @@ from eigenslide.core.identifiers import short_hash
 from eigenslide.core.locations import storage_options
 from eigenslide.store import layout
 from eigenslide.store.commits import replace_slides
+from eigenslide.store.data_files import LocatedBag, locate
 from eigenslide.store.lance_tables import open_table
 from eigenslide.store.layout import Bag, SlideRecord, Tiles, one_of
 from eigenslide.store.sidecars import Derived, Grouping, Inventory, Outcomes
@@ -102,17 +103,27 @@ class FeatureSet:
 
     def bag(self, patient_id: str) -> Bag:
         """The tiles of all of a patient's slides."""
-        rows = self._rows(one_of("patient_id", [patient_id]), layout.BAG_COLUMNS)
-        if not rows:
+        now = self.as_it_is_now()
+        records = now.inventory.slides(now.table()).values()
+        if not (slide_ids := [r.slide_id for r in records if r.patient_id == patient_id]):
             raise InputError(f"feature set {self.name!r} has no tiles of patient {patient_id!r}")
-        return layout.bag_of(rows)
+        return now.bag_of_slides(slide_ids)
 
     def bag_of_slides(self, slide_ids: Iterable[str]) -> Bag:
-        wanted = set(slide_ids)
-        bag = layout.bag_of(self._rows(one_of("slide_id", wanted), layout.BAG_COLUMNS))
-        if missing := wanted.difference(bag.slide_ids):
+        now, wanted = self.as_it_is_now(), sorted(set(slide_ids))
+        if not (found := now.locate(wanted)):
+            return layout.bag_of(now._rows(one_of("slide_id", wanted), layout.BAG_COLUMNS))
+        (located, coords), records = found, now.inventory.slides(now.table())
+        sizes = [records[slide_id].tiles for slide_id in wanted]
+        slide_index = np.arange(len(wanted), dtype=np.int32).repeat(sizes)
+        return Bag(located.take(np.arange(len(coords))), coords, tuple(wanted), slide_index)
+
+    def locate(self, slide_ids: Sequence[str]) -> tuple[LocatedBag, NDArray[np.int32]] | None:
+        """Where the slides' vectors lie, and their coordinates. None if only a query finds them."""
+        ranges = self.inventory.row_ranges(self.table())
+        if missing := [slide_id for slide_id in slide_ids if slide_id not in ranges]:
             raise InputError(f"feature set {self.name!r} has no tiles of {some_of(missing)}")
-        return bag
+        return locate({slide_id: ranges[slide_id] for slide_id in slide_ids}, self.recipe)
 
     def pin(self) -> "FeatureSet":
         """Tag the version that is current now, and return a view that stays there."""

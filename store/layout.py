@@ -225,20 +225,20 @@ def vectors_of(rows: pa.Table) -> NDArray[np.floating]:
     return vectors.reshape(len(rows), column.type.list_size)
 
 
-def _coords_of(rows: pa.Table) -> NDArray[np.int32]:
+def coords_of(rows: pa.Table) -> NDArray[np.int32]:
     return np.column_stack([rows["x"].to_numpy(), rows["y"].to_numpy()])
 
 
 def tiles_in(rows: pa.Table, record: SlideRecord) -> Tiles:
     files = None if rows["file"].null_count else rows["file"].to_pylist()
-    return Tiles(record, vectors_of(rows), _coords_of(rows), rows["tile"].to_numpy(), files)
+    return Tiles(record, vectors_of(rows), coords_of(rows), rows["tile"].to_numpy(), files)
 
 
 def bag_of(rows: pa.Table) -> Bag:
     """Rows in a fixed order, whichever order their workers finished in."""
     slide_ids = sorted(pc.unique(rows["slide_id"]).to_pylist())
     slide_index = pc.index_in(rows["slide_id"], pa.array(slide_ids, pa.string())).to_numpy()
-    features, coords = vectors_of(rows), _coords_of(rows)
+    features, coords = vectors_of(rows), coords_of(rows)
     place = slide_index.astype(np.int64) << 32 | rows["tile"].to_numpy()
     if (np.diff(place) < 0).any():
         order = np.argsort(place)

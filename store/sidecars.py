@@ -2,10 +2,12 @@
 
 import io
 import json
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
+from itertools import accumulate
 from typing import Any
 from urllib.parse import quote
 
@@ -17,6 +19,7 @@ from pydantic import TypeAdapter
 
 from eigenslide.core.identifiers import short_hash
 from eigenslide.core.locations import filesystem, list_files, read_file, remove_file, write_file
+from eigenslide.store.data_files import RowRange
 from eigenslide.store.lance_tables import create_table, open_table
 from eigenslide.store.layout import SlideRecord, whole_slide
 from eigenslide.store.recipe import Recipe
@@ -28,6 +31,8 @@ _SAVED_INVENTORY = TypeAdapter(_ByFragment)
 _OUTCOME_SCHEMA = pa.schema({"slide_id": pa.string(), "slide": pa.string()})
 
 _MAX_NAME_LENGTH = 200
+# NumPy reads a header with `ast`, which in Python 3.11 can fail if two threads use it at once.
+_ONE_PARSER = threading.Lock()
 
 
 class Inventory:
@@ -42,6 +47,7 @@ class Inventory:
         self.cache_uri = cache_uri
         self._runs: _ByFragment | None = None
         self._latest: tuple[int, dict[str, SlideRecord]] = (0, {})
+        self._ranges: tuple[int, dict[str, list[RowRange]]] = (0, {})
 
     def slides(self, table: lance.LanceDataset) -> dict[str, SlideRecord]:
         version, slides = self._latest
@@ -53,6 +59,22 @@ class Inventory:
             slides = {slide_id: whole_slide(runs) for slide_id, runs in by_slide.items()}
             self._latest = table.version, slides
         return slides
+
+    def row_ranges(self, table: lance.LanceDataset) -> dict[str, list[RowRange]]:
+        """Where each slide's rows lie, unless a compaction has cut one of its runs in two."""
+        version, ranges = self._ranges
+        if version != table.version:
+            ranges, by_fragment = {}, self._read(table)
+            for fragment in table.get_fragments():
+                metadata, runs = fragment.metadata, by_fragment[_content_key(fragment)]
+                firsts = [0, *accumulate(run.tiles for run in runs)]
+                if metadata.num_deletions or firsts[-1] != metadata.physical_rows:
+                    firsts = [row["_rowaddr"] % 2**32 for row in _first_rows(table, [fragment])]
+                file = f"{table.uri}/data/{metadata.files[0].path}"
+                for run, first in zip(runs, firsts, strict=False):
+                    ranges.setdefault(run.slide_id, []).append(RowRange(file, first, run.tiles))
+            self._ranges = table.version, ranges
+        return ranges
 
     def save(self, table: lance.LanceDataset) -> None:
         write_file(
@@ -67,17 +89,21 @@ class Inventory:
         keys = {fragment.fragment_id: _content_key(fragment) for fragment in fragments}
         runs = {key: known.get(key, []) for key in keys.values()}
         if unread := [each for each in fragments if keys[each.fragment_id] not in known]:
-            rows = table.scanner(
-                columns=["slide"],
-                filter="slide IS NOT NULL",
-                fragments=unread,
-                with_row_address=True,
-            ).to_table()
-            for row in rows.to_pylist():
+            for row in _first_rows(table, unread):
                 record = SlideRecord.model_validate_json(row["slide"])
                 runs[keys[row["_rowaddr"] >> 32]].append(record)
         self._runs = runs
         return runs
+
+
+def _first_rows(
+    table: lance.LanceDataset, fragments: list[lance.LanceFragment]
+) -> list[dict[str, Any]]:
+    """The record and the address of each run's first row."""
+    scanner = table.scanner(
+        columns=["slide"], filter="slide IS NOT NULL", fragments=fragments, with_row_address=True
+    )
+    return list(scanner.to_table().to_pylist())
 
 
 def _content_key(fragment: lance.LanceFragment) -> str:
@@ -155,7 +181,8 @@ class Derived:
 
     def get(self, key: str, slide_ids: Iterable[str]) -> NDArray[Any] | None:
         content = read_file(self._file(key, slide_ids))
-        return None if content is None else np.load(io.BytesIO(content), allow_pickle=False)
+        with _ONE_PARSER:
+            return None if content is None else np.load(io.BytesIO(content), allow_pickle=False)
 
     def put(self, key: str, slide_ids: Iterable[str], array: NDArray[Any]) -> None:
         content = io.BytesIO()

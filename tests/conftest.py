@@ -1,6 +1,10 @@
 import os
 from pathlib import Path
 
+# Two test processes share the cores, and idle BLAS threads would spin on them.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 from hypothesis import settings
 

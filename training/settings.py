@@ -51,11 +51,11 @@ class TuneSettings(ScoringSettings, FoldSettings):
     model: str
     """Name to register the winner under."""
     aggregator: Annotated[tuple[str, ...], OneOrMore] = ()
-    """Aggregator to search, in place of mean, anchored and cimil. May be repeated."""
+    """Aggregator to search, in place of mean, anchored, cimil and rare. May be repeated."""
     set: dict[str, Any] = field(default_factory=dict)
-    """Fix a setting (epochs=20, abmil.epochs=20) or search it (C=0.1,1). May be repeated."""
-    search: Literal["grid", "optuna"] = "grid"
-    """Fit every configuration on every fold, or let Optuna choose and stop the weak early."""
+    """Fix a setting (epochs=20), or search values (C=1,10) or a range (C=1..9). May be repeated."""
+    search: Literal["auto", "grid", "optuna"] = "auto"
+    """Drop weak networks as folds arrive (auto), fit all on every fold, or let Optuna choose."""
     trials: PositiveInt = 50
     """The most configurations that an Optuna search tries."""
     prior: Annotated[tuple[Literal["factors", "odds", "none"], ...], OneOrMore] = ()
@@ -70,7 +70,7 @@ class TuneSettings(ScoringSettings, FoldSettings):
     """A fixed threshold on the aggregator's own uncalibrated score, times the prior."""
     gpus_per_fit: Annotated[float, Field(ge=0, le=1)] | None = None
     """Share of a GPU for each fit. A quarter, if there are GPUs and a network is searched."""
-    memory_gb: PositiveFloat = 4.0
+    memory_gb: PositiveFloat = 2.0
     """Memory on each node for summaries and tiles. What exceeds it is streamed from the store."""
     report: bool = True
     """Write the search's HTML report, and log it to MLflow."""

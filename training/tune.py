@@ -8,7 +8,8 @@ from eigenslide.core.locations import write_file
 from eigenslide.core.settings import Workspace, verb
 from eigenslide.training.data.dataset import Dataset, Notes
 from eigenslide.training.model.held_out import score_held_out
-from eigenslide.training.registry.tracking import attach_report, open_experiment, record_search
+from eigenslide.training.registry.live_run import live_run
+from eigenslide.training.registry.tracking import SearchProgress, attach, record_search
 from eigenslide.training.settings import TuneSettings
 from eigenslide.training.tuning.executors import run_search
 from eigenslide.training.tuning.fits import FitCache
@@ -26,23 +27,28 @@ def tune(settings: TuneSettings) -> TuneReport:
 def search_and_register(settings: TuneSettings) -> tuple[TuneReport, SearchResult]:
     workspace, notes = Workspace.of(settings), Notes()
     spec, tests = build_spec(settings, notes)
-    experiment = open_experiment(workspace)
-    with ExitStack() as stack:
+    cache, parameters = FitCache(spec, workspace), asdict(settings)
+    parameters["feature_sets"] = parameters.pop("features")
+    with live_run(workspace, spec.name, parameters, progress := SearchProgress(cache)) as run:
+        with ExitStack() as stack:
+            for each in spec.inputs.values():
+                stack.enter_context(each.features.held_for(repr(settings)))
+            result = search(spec, tests, cache, notes)
+            result.input.features.pin()
+        progress.end()
         for each in spec.inputs.values():
-            stack.enter_context(each.features.held_for(repr(settings)))
-        result = search(spec, tests, FitCache(spec, workspace), notes)
-        result.input.features.pin()
-    for each in spec.inputs.values():
-        if each.train.grouping:
-            each.features.grouping.write({**each.features.grouping.read(), **each.train.grouping})
-    registered = record_search(workspace, experiment, result, asdict(settings))
-    result.model.version, report = registered.version, None
-    if settings.report:
-        from eigenslide.training.reports.search_report import search_report
+            if each.train.grouping:
+                grouping = each.features.grouping
+                grouping.write({**grouping.read(), **each.train.grouping})
+        registered = record_search(run, result)
+        result.model.version, report = registered.version, None
+        if settings.report:
+            from eigenslide.training.reports.search_report import search_report
 
-        report = str(workspace.folder("reports") / spec.name / f"version-{registered.version}.html")
-        write_file(report, page := search_report(result))
-        attach_report(workspace, registered.run_id, page)
+            folder = workspace.folder("reports") / spec.name
+            report = str(folder / f"version-{registered.version}.html")
+            write_file(report, page := search_report(result))
+            attach(run, {"report.html": page})
     return TuneReport(
         **dict(result.summary),
         **registered._asdict(),
@@ -56,8 +62,8 @@ def search(
     spec: SearchSpec, tests: Mapping[str, Dataset], cache: FitCache, notes: Notes
 ) -> SearchResult:
     """The test split is read only once the model is final."""
-    strategy = run_search(spec, cache)
-    result = select_best(cache, notes, screening_folds=strategy.screening_folds)
+    run_search(spec, cache)
+    result = select_best(cache, notes)
     features = result.input.features
     if not len(test := tests[features.name]):
         return result

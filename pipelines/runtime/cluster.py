@@ -72,7 +72,7 @@ class Node:
 def connected() -> Iterator[None]:
     """Be connected to Ray for the length of the block. A connection that exists is left alone."""
     address = os.environ.get("RAY_ADDRESS", "local")
-    private = address == "local" and not _is_connected()
+    private = address == "local" and not is_connected()
     for name, value in _RAY_SWITCHES.items():
         os.environ.setdefault(name, value)
     if private:
@@ -121,7 +121,7 @@ def _on_sigterm(handler: "signal._HANDLER") -> None:
         signal.signal(signal.SIGTERM, handler)
 
 
-def _is_connected() -> bool:
+def is_connected() -> bool:
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
 

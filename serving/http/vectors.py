@@ -42,6 +42,8 @@ class _JsonBody(msgspec.Struct, forbid_unknown_fields=True):
     """Its rows have been taken out."""
     coords: list[tuple[_Coordinate, _Coordinate]] | None = None
     clinical_value: str | None = None
+    covariates: dict[str, str | float | None] | None = None
+    horizons: list[float] | None = None
     recipe: str | None = None
     allow_missing_recipe: bool | None = None
     top_tiles: int | None = None

@@ -4,8 +4,10 @@ import json
 import shutil
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from command_line import invoke
+from tuning_cohorts import shifted_bags, write_cohort, write_table
 
 import eigenslide
 from eigenslide.core.errors import InputError
@@ -83,6 +85,32 @@ def test_features_go_out_come_back_and_are_scored(shows, tmp_path):
     shows(f"heatmap {MODEL} --slide synthetic-00 --out drawn")
     assert (tmp_path / "drawn/synthetic-00.png").exists()
     assert "demo-probabilities" in shows(f"probe --features demo --folds 2 --labels {labels}")
+
+
+def test_a_table_is_screened_tuned_on_and_evaluated(tmp_path):
+    labels, split = np.arange(50) % 2, ["train"] * 40 + ["test"] * 10
+    write_cohort(tmp_path, shifted_bags(labels, 4, shift=2), labels, split=split)
+    table = "--features a --labels a.csv --split-column split --workspace ."
+
+    def shows(words, status=0):
+        result = invoke(*f"{words} {table}".split(), cwd=tmp_path, status=status)
+        return " ".join(result.output.split())
+
+    assert "predicts 1 of 1 target" in shows("screen --no-report")
+    quick = "--target y --bootstraps 50"
+    assert "models:/m@champion" in shows(f"tune --model m --aggregator mean --no-report {quick}")
+    assert "AUROC 1.00" in shows(f"evaluate models:/m@champion {quick}")
+    assert "can't take regression" in shows("finetune . --target y --task regression", status=2)
+
+
+def test_a_paper_is_reproduced_from_tile_scores(tmp_path):
+    labels = np.arange(24) % 2
+    ids, split = [f"p{n}" for n in range(24)], ["train"] * 16 + ["test"] * 8
+    sides = np.where(labels, "right", "left")
+    write_table(tmp_path / "patients.csv", patient_id=ids, msi=labels, split=split, side=sides)
+    write_table(tmp_path / "net.csv", patient_id=ids, probability=0.2 + 0.6 * labels)
+    shown = invoke("reproduce", "cimil-crc", ".", "--json", cwd=tmp_path).stdout
+    assert [row["AUROC"] for row in json.loads(shown)["tables"][0]["rows"]] == [1, 1, 1]
 
 
 def test_the_store_is_inspected_and_changed(shows):

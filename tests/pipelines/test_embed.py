@@ -75,6 +75,7 @@ def test_each_slide_is_stored_settled_or_retried(embed, slides, store):
         embed(slides, tile_px=256)
 
 
+@pytest.mark.slow
 def test_a_manifest_joins_slides_but_moves_none_to_another_patient(embed, slides, store):
     manifest = slides / "manifest.csv"
     manifest.write_text("path,patient_id\na.svs,007\nb.SVS,007\n")
@@ -97,6 +98,7 @@ def test_a_manifest_joins_slides_but_moves_none_to_another_patient(embed, slides
         embed(manifest)
 
 
+@pytest.mark.slow
 def test_cutting_slides_and_sharing_a_pass_change_no_vector(
     embed, slides, store, tiny_encoder, tmp_path, monkeypatch
 ):

@@ -82,6 +82,7 @@ def test_an_export_with_its_encoder_scores_a_slide_with_nothing_else(lab, tiny_e
 
 
 @pytest.mark.usefixtures("ray_session")
+@pytest.mark.slow
 def test_a_survival_model_gives_one_risk_from_the_store_the_slide_http_and_mlflow(lab, tmp_path):
     ids, where = list(lab.planted), {"workspace": lab.root}
     months = [3 + n % 5 if n % 2 else 30 + n for n in range(16)]
@@ -112,7 +113,7 @@ def test_a_survival_model_gives_one_risk_from_the_store_the_slide_http_and_mlflo
             client.post("/v1/score/vectors", json={"vectors": vectors}, params=text).json(),
         ]
     for answer in answers:
-        assert answer["risk"] == pytest.approx(stored[3].risk, abs=5e-3)
+        assert answer.get("risk") == pytest.approx(stored[3].risk, abs=5e-3), answer
         assert answer["survival"] == pytest.approx(stored[3].survival, abs=1e-3)
     eigenslide.models_export(model, tmp_path / "model", **where)
     rows = [{"patient_id": "s03", "vector": [*map(float, v)], "age": 53} for v in vectors]

@@ -73,6 +73,7 @@ def test_a_stuck_worker_says_what_to_do(features, monkeypatch):
         list(loader)
 
 
+@pytest.mark.slow
 def test_ray_reads_the_pinned_version(features, ray_session):
     bags, dataset = bags_of(features), ray_bags(features)
     add(features, "c", "7", 9)

@@ -34,6 +34,8 @@ class Odd(Aggregator):
     def fit(self, bags, labels, *, seed, device="cpu"):
         if self.settings.mode == "raise":
             raise ZeroDivisionError("on request")
+        if self.settings.mode == "late" and seed == 4:
+            raise ZeroDivisionError("on request")
         if self.settings.mode == "refuse":
             raise InputError("refused on request")
         if self.settings.mode == "die":
@@ -57,3 +59,9 @@ class Odd(Aggregator):
 
     def load_state(self, state):
         self.slopes = state["slopes"]
+
+
+class Classical(Odd):
+    """Cheap enough, by its own account, to be fitted without Ray."""
+
+    complexity = (1,)

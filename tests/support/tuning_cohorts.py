@@ -14,7 +14,9 @@ from eigenslide.training.model.trained import Query
 from eigenslide.training.settings import TuneSettings
 from eigenslide.training.tune import search
 from eigenslide.training.tuning.executors import LocalExecutor, run_search
-from eigenslide.training.tuning.fits import FitCache, Fitter
+from eigenslide.training.tuning.fits import FitCache
+from eigenslide.training.tuning.fitter import Fitter
+from eigenslide.training.tuning.space import default_aggregators, search_space
 from eigenslide.training.tuning.spec import build_spec
 from eigenslide.training.tuning.strategies import TrialQueue, strategy_of
 
@@ -68,7 +70,8 @@ def fit_here(spec, root, *, most=None, pick=0):
     cache = FitCache(spec, Workspace(Path(root), ""))
     queue, fitter = TrialQueue(strategy_of(spec), cache), Fitter(spec, budget_bytes=1e9)
     while (trials := queue.pending()) and cache.fitted != most:
-        cache.record(trials[pick], fitter.fit(trials[pick]))
+        *_, last = fitter.run([trials[pick]])
+        cache.record(trials[pick], last.results[trials[pick]])
     return cache
 
 
@@ -91,3 +94,8 @@ def search_here(options, **more):
 
 def answer(model, tiles, clinical_value=None):
     return Predictor(model, least_tiles=1).answer(loose_bag(tiles), Query(clinical_value))
+
+
+def configurations(names, chosen, recipes, task):
+    searched = {k: names or default_aggregators(r, typical_tiles=1) for k, r in recipes.items()}
+    return search_space(searched, chosen, recipes, task).configurations

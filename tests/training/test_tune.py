@@ -46,7 +46,7 @@ def workspace_at(root):
 
 
 @pytest.fixture(scope="module")
-def study(tmp_path_factory, ray_session):
+def study(tmp_path_factory):
     """A search that was stopped after three fits, and then run through `tune`."""
     root, elsewhere = tmp_path_factory.mktemp("study") / "a study", tmp_path_factory.mktemp("cwd")
     split = ["train"] * 40 + ["test"] * 20
@@ -54,14 +54,13 @@ def study(tmp_path_factory, ray_session):
     options = {"side_column": "side", "split_column": "split", "set": {"C": "1,10"}, **cohort}
     options |= {"model": "m", "aggregator": "mean", "bootstraps": 100, "prior": "factors"}
     fit_here(spec_for(options), root, most=3)
-    with chdir(elsewhere), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("eigenslide.training.tuning.executors._MAX_LOCAL_FIT_VALUES", 0)
+    with chdir(elsewhere):
         report = tune(**options)
     assert not list(elsewhere.iterdir())
     return SimpleNamespace(root=root, cohort=cohort, options=options, report=report)
 
 
-def test_a_resumed_search_on_ray_finds_what_a_plain_one_does(study, tmp_path):
+def test_a_resumed_search_finds_what_a_plain_one_does(study, tmp_path):
     assert (study.report.fits_reused, study.report.fits_run) == (3, 7)
     _, plain, _ = search_here(study.options, workspace=tmp_path, store=study.root / "store")
     assert (plain.winner, plain.cv) == (study.report.winner, study.report.cv)
@@ -92,6 +91,7 @@ def test_mlflow_holds_a_child_for_each_configuration_and_no_pickle(study):
     assert not list(study.root.rglob("*.pkl"))
 
 
+@pytest.mark.slow
 def test_mlflow_in_a_new_process_scores_the_stores_own_table(study, tmp_path):
     code = (
         "import sys, lance, mlflow; mlflow.set_tracking_uri(sys.argv[1]);"
@@ -110,6 +110,7 @@ def test_mlflow_in_a_new_process_scores_the_stores_own_table(study, tmp_path):
     assert theirs.prediction.tolist() == [score.prediction for score in ours]
 
 
+@pytest.mark.slow
 def test_a_moved_workspace_loads_its_champion_and_takes_a_challenger(study, tmp_path):
     moved = Path(shutil.copytree(study.root, tmp_path / "moved"))
     again = tune(**study.options | {"workspace": moved})
@@ -188,6 +189,7 @@ def test_evaluate_refuses_known_patients_known_slides_and_foreign_features(study
             evaluate(CHAMPION, **cohort)
 
 
+@pytest.mark.usefixtures("ray_session")
 def test_an_absent_gpu_is_refused(study):
     import ray
 

@@ -17,41 +17,70 @@ from torch import Tensor, nn
 
 from eigenslide.core.arrays import Array
 from eigenslide.core.settings import settings
+from eigenslide.training.aggregators.fitting import Fraction, Rate, Units
 from eigenslide.training.aggregators.network import (
     Attended,
+    Blocks,
     GatedAttention,
     each,
     pool,
     shares,
     task_loss,
 )
-from eigenslide.training.aggregators.neural import Fraction, Rate, Units
-from eigenslide.training.aggregators.tiles import TileAggregator, TileSettings
+from eigenslide.training.aggregators.tiles import (
+    CENTRED_OR_NOT,
+    TileAggregator,
+    TileCount,
+    TileSettings,
+)
 from eigenslide.training.tasks.base import Task
 
 
 @settings
 class AttentionSettings(TileSettings):
     _: KW_ONLY
-    gate: Units = 128
+    hidden: Units = 64
+    gate: Units = 32
+    tiles_per_step: TileCount = 2048
+    gradient_tiles: TileCount = 256
+    """Of a step's tiles, about this many are drawn by their attention to estimate the gradient."""
+
+
+class _TileAttention(GatedAttention):
+    """A tile's part in the gradient is in proportion to its attention, so a sample that is drawn in
+    that proportion estimates it (Katharopoulos and Fleuret 2019). The outputs stay exact.
+    """
+
+    def __init__(self, width: int, n_outputs: int, settings: AttentionSettings) -> None:
+        super().__init__(width, n_outputs, hidden=settings.hidden, gate=settings.gate, heads=1)
+        self._draws = settings.gradient_tiles
+
+    def forward(self, bag: Blocks[Tensor]) -> Tensor:
+        if not self.training or len(rows := next(iter(bag))) <= 2 * self._draws:
+            return super().forward(bag)
+        with torch.no_grad():
+            logits, values = self.attend(rows)
+            exact, weights = self.classify([(logits, values)]), logits[:, 0].float().softmax(0)
+            points = (torch.arange(self._draws) + torch.rand(())).to(rows.device) / self._draws
+            drawn = torch.searchsorted(weights.cumsum(0), points).clamp_(max=len(rows) - 1)
+        logits, values = self.attend(rows[drawn])
+        estimate = self.classify([(logits - logits.detach(), values)])
+        return exact + (estimate - estimate.detach())
 
 
 class Abmil(TileAggregator[AttentionSettings]):
     name = "abmil"
     Settings = AttentionSettings
-    grid: ClassVar = {"learning_rate": (1e-4, 5e-4)}
+    grid: ClassVar = CENTRED_OR_NOT
 
     def build(self) -> GatedAttention:
-        sizes = self.settings
-        return GatedAttention(
-            self.width, self.task.n_outputs, hidden=sizes.hidden, gate=sizes.gate, heads=1
-        )
+        return _TileAttention(self.width, self.task.n_outputs, self.settings)
 
 
-class _VarianceAttention(GatedAttention):
-    def __init__(self, width: int, n_outputs: int, *, hidden: int, gate: int) -> None:
-        super().__init__(width, n_outputs, hidden=hidden, gate=gate, heads=1)
-        self.classifier = nn.Linear(2 * hidden, n_outputs)
+class _VarianceAttention(_TileAttention):
+    def __init__(self, width: int, n_outputs: int, settings: AttentionSettings) -> None:
+        super().__init__(width, n_outputs, settings)
+        self.classifier = nn.Linear(2 * settings.hidden, n_outputs)
 
     def classify(self, attended: Attended) -> Tensor:
         return super().classify(_with_deviations(attended))
@@ -67,7 +96,7 @@ def _with_deviations(attended: Attended) -> Attended:
         logits, values = block
         # This pools to the same variance as (values − mean)², but credits the tiles that have a
         # feature, not those that lack it.
-        return logits, torch.cat([values, values * (values - mean)], dim=1)
+        return logits, torch.cat([values, values * (values - mean)], dim=-1)
 
     return each(widen, attended)
 
@@ -75,17 +104,14 @@ def _with_deviations(attended: Attended) -> Attended:
 class Varmil(TileAggregator[AttentionSettings]):
     name = "varmil"
     Settings = AttentionSettings
-    grid: ClassVar = {"learning_rate": (1e-4, 5e-4)}
+    grid: ClassVar = CENTRED_OR_NOT
 
     def build(self) -> _VarianceAttention:
-        sizes = self.settings
-        return _VarianceAttention(
-            self.width, self.task.n_outputs, hidden=sizes.hidden, gate=sizes.gate
-        )
+        return _VarianceAttention(self.width, self.task.n_outputs, self.settings)
 
 
 @settings
-class ClamSettings(AttentionSettings):
+class ClamSettings(TileSettings):
     _: KW_ONLY
     hidden: Units = 512
     gate: Units = 256
@@ -149,7 +175,7 @@ class _ClusteringAttention(GatedAttention):
 class Clam(TileAggregator[ClamSettings]):
     name = "clam"
     Settings = ClamSettings
-    grid: ClassVar = {"learning_rate": (2e-4, 5e-4)}
+    grid: ClassVar = {"learning_rate": (2e-4, 5e-4), **CENTRED_OR_NOT}
 
     def build(self) -> _ClusteringAttention:
         return _ClusteringAttention(self.width, self.task, self.settings)

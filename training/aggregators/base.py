@@ -1,5 +1,6 @@
 """The interface that every aggregator, ours or a user's, implements."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence, Set
 from typing import Any, ClassVar, Generic, Literal, TypeVar
@@ -20,6 +21,9 @@ Both levels may be lazy and larger than memory. Summaries may be read-only, and 
 
 Takes = Literal["features", "probabilities", "pixels"]
 
+FIRST_NETWORK_FAMILY = 2
+_S_PER_VALUE = 1e-7
+
 
 class Aggregator(ABC, Generic[S]):
     """One configuration of a model from a summary to scores, such as class probabilities."""
@@ -31,6 +35,8 @@ class Aggregator(ABC, Generic[S]):
     """The values that a search tries unless told otherwise, by setting."""
     hospital_grid: ClassVar[Mapping[str, Sequence[object]]] = {}
     """More of them, for a model that is meant for other hospitals than its own."""
+    quick_grid: ClassVar[Mapping[str, Sequence[object]]] = {}
+    """What takes their place in the default search, where the user has named no aggregator."""
     takes: ClassVar[Takes] = "features"
     tasks: ClassVar[Set[str] | None] = {"classification"}
     """The tasks that it can learn. None stands for any."""
@@ -77,9 +83,25 @@ class Aggregator(ABC, Generic[S]):
         """Orders configurations, of any aggregators, from the simplest: the lower wins a tie.
 
         The first number is the family: 0 a fixed rule, 1 a classical model, 2 a network on
-        eigenvectors, 3 a network on tiles, 4 anything else.
+        a summary, 3 a network on tiles, 4 anything else.
         """
         return (4,)
+
+    @property
+    def warm_up_summary(self) -> Summary | None:
+        """For a network on tiles: what else it learns from, before the tiles themselves."""
+        return None
+
+    @property
+    def sample_size(self) -> int | None:
+        """For a network on tiles: how many a step takes, so that a search reads only those."""
+        return None
+
+    def fit_seconds(self, patients: int, tiles: float, draws: int) -> float:
+        """A rough guess for one core, from which a search decides whether Ray is worth starting."""
+        if self.complexity[0] >= FIRST_NETWORK_FAMILY:
+            return math.inf
+        return patients * draws * self.width * _S_PER_VALUE
 
     @abstractmethod
     def fit(self, bags: Bags, labels: Array, *, seed: int, device: str = "cpu") -> None:

@@ -8,7 +8,7 @@ arbitrary. These rows keep the first two and don't depend on the third.
 """
 
 from dataclasses import KW_ONLY
-from typing import ClassVar, TypeVar
+from typing import ClassVar, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -18,17 +18,11 @@ from torch import Tensor, nn
 from eigenslide.core.arrays import Array, blocks
 from eigenslide.core.settings import settings
 from eigenslide.training.aggregators.base import Bags
+from eigenslide.training.aggregators.fitting import Fraction, Rate, TrainingSettings, Units
 from eigenslide.training.aggregators.network import GatedAttention
-from eigenslide.training.aggregators.neural import (
-    Fraction,
-    NeuralAggregator,
-    Rate,
-    TrainingSettings,
-    Units,
-    step_dtype,
-)
+from eigenslide.training.aggregators.neural import NeuralAggregator
 from eigenslide.training.aggregators.pooling import tile_scaling
-from eigenslide.training.aggregators.summaries import Components
+from eigenslide.training.aggregators.summaries import Components, FastComponents
 
 
 @settings
@@ -38,7 +32,11 @@ class EigenvectorSettings(TrainingSettings):
     _: KW_ONLY
     eigenvectors: PositiveInt = 90
     """How many to keep, k. A bag of lower rank gives as many as it has."""
+    pca: Literal["exact", "fast"] = "exact"
+    """`fast` estimates a large bag's eigenvectors from a sample of its tiles."""
     epochs: PositiveInt = 10
+    tolerance: Fraction = 0.0
+    patients_per_step: Units = 1
     learning_rate: Rate = 1e-4
     weight_decay: NonNegativeFloat = 0.0
     smoothing: Fraction = 0.01
@@ -46,6 +44,15 @@ class EigenvectorSettings(TrainingSettings):
     gate: Units = 128
     heads: Units = 3
 
+
+_QUICK = {
+    "pca": ("fast",),
+    "tolerance": (0.02,),
+    "patients_per_step": (32,),
+    "learning_rate": (5e-4,),
+    "hidden": (64,),
+    "gate": (32,),
+}
 
 S = TypeVar("S", bound=EigenvectorSettings)
 
@@ -56,7 +63,11 @@ class EigenvectorAggregator(NeuralAggregator[S]):
 
     @property
     def summary(self) -> Components:
-        return Components(self.settings.eigenvectors)
+        kind = Components if self.settings.pca == "exact" else FastComponents
+        return kind(self.settings.eigenvectors)
+
+    def rows_per_bag(self, tiles: float) -> float:
+        return min(tiles, self.settings.eigenvectors)
 
     @property
     def complexity(self) -> tuple[float, ...]:
@@ -76,15 +87,12 @@ class EigenvectorAggregator(NeuralAggregator[S]):
             coordinates[rows] = (self.tensor(features[rows]).sub_(mean) @ vectors.T).cpu().numpy()
         return coordinates
 
-    def training_rows(self, summary: Array, rng: np.random.Generator) -> Tensor:
-        (rows,) = self.all_rows(summary)
-        return rows.to(step_dtype(self.settings.precision, self.device, len(rows)))
-
 
 class Cimil(EigenvectorAggregator[EigenvectorSettings]):
     name = "cimil"
     Settings = EigenvectorSettings
     grid: ClassVar = {"eigenvectors": (4, 16, 90), "smoothing": (0.01, 0.03)}
+    quick_grid: ClassVar = _QUICK
 
     def scaling(self, bags: Bags, rng: np.random.Generator) -> tuple[Array, Array]:
         """None: the paper takes the unit vectors as they are."""
@@ -113,15 +121,19 @@ class _AnchoredAttention(GatedAttention):
     def embed(self, rows: Tensor) -> Tensor:
         """Embed 1 + 2k points with the 1 + k products of the mean and the steps from it."""
         products = nn.functional.linear(rows, self.embedding.weight)
-        mean, steps = products.split([1, len(rows) - 1])
+        mean, steps = products.tensor_split([1], dim=-2)
         mean = mean + self.embedding.bias.to(mean.dtype)
-        return torch.cat([mean, mean + steps, mean - steps]).relu_()
+        return torch.cat([mean, mean + steps, mean - steps], dim=-2).relu_()
+
+    def embedded_padding(self, padding: Tensor) -> Tensor:
+        return torch.cat([padding, padding[:, 1:]], dim=1)
 
 
 class Anchored(EigenvectorAggregator[AnchoredSettings]):
     name = "anchored"
     Settings = AnchoredSettings
     grid: ClassVar = {"eigenvectors": (2, 8, 32), "smoothing": (0.01, 0.03)}
+    quick_grid: ClassVar = {**_QUICK, "eigenvectors": (2, 16), "smoothing": (0.01,)}
     architecture = _AnchoredAttention
 
     def scaling(self, bags: Bags, rng: np.random.Generator) -> tuple[Array, Array]:

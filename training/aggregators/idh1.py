@@ -21,6 +21,7 @@ from eigenslide.core.arrays import Array
 from eigenslide.core.errors import InputError
 from eigenslide.core.settings import settings
 from eigenslide.training.aggregators.base import Bags
+from eigenslide.training.aggregators.fitting import Fraction, Rate, Units
 from eigenslide.training.aggregators.network import (
     Attended,
     Blocks,
@@ -30,7 +31,6 @@ from eigenslide.training.aggregators.network import (
     pool,
     shares,
 )
-from eigenslide.training.aggregators.neural import Rate, Units
 from eigenslide.training.aggregators.pooling import tile_scaling
 from eigenslide.training.aggregators.tiles import TileAggregator, TileCount, TileSettings
 from eigenslide.training.tasks.base import Task
@@ -140,6 +140,8 @@ class Idh1Settings(TileSettings):
     """Left open, the paper's choice: the deepest of A, B and C that the patch allows."""
     pooling: Pooling = "max"
     augment: bool = True
+    tolerance: Fraction = 0.0
+    patients_per_step: Units = 1
     learning_rate: Rate = 1e-4
     weight_decay: NonNegativeFloat = 5e-4
     hidden: Units = 128
@@ -154,6 +156,8 @@ class Idh1(TileAggregator[Idh1Settings]):
     takes = "pixels"
 
     def __init__(self, settings: Idh1Settings, *, width: int, task: Task) -> None:
+        if settings.centred:
+            raise InputError("aggregator 'idh1' takes pixels as they are; leave out centred")
         self.tile_px = _side(width)
         self.patch_px = settings.patch_px or min(BEST_PATCH_PX, self.tile_px)
         self.architecture = settings.architecture or _paper_architecture(self.patch_px)
@@ -169,6 +173,9 @@ class Idh1(TileAggregator[Idh1Settings]):
             replace(settings, patch_px=px, architecture=named or _paper_architecture(px))
             for px in ([settings.patch_px] if settings.patch_px else fitting or [tile_px])
         ]
+
+    def fit_seconds(self, patients: int, tiles: float, draws: int) -> float:
+        return math.inf
 
     @property
     def complexity(self) -> tuple[float, ...]:

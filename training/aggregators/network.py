@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Generic, Protocol, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,6 +16,8 @@ from eigenslide.training.tasks.base import Task
 T = TypeVar("T")
 U = TypeVar("U")
 T_co = TypeVar("T_co", covariant=True)
+
+_MAX_PADDING, _MAX_PADDED_ROWS = 4, 512
 
 
 class Blocks(Protocol[T_co]):
@@ -66,17 +69,19 @@ class Network(nn.Module, ABC):
         return self.forward(bag), self.evidence(bag, contrast)
 
     def loss(self, bags: Sequence[Tensor], task: Task, targets: Array, weights: Array) -> Tensor:
-        """Something with the loss's gradient, for one step's patients, each in a single block."""
-        return task_loss(
-            task, torch.stack([self.forward([rows]) for rows in bags]), targets, weights
-        )
+        """Of one step's patients, each in a single block."""
+        return task_loss(task, self.outputs(bags), targets, weights)
+
+    def outputs(self, bags: Sequence[Tensor]) -> Tensor:
+        """(bags, n_outputs)."""
+        return torch.stack([self.forward([rows]) for rows in bags])
 
 
 def task_loss(task: Task, outputs: Tensor, targets: Array, weights: Array) -> Tensor:
-    """Linear in the outputs, with the gradient that the task works out for them."""
+    """The task's loss, with the gradient that the task works out for it."""
     outputs = outputs.float()
-    _, gradient = task.loss(outputs.detach().cpu().numpy().astype(float), targets, weights)
-    return (outputs * outputs.new_tensor(gradient)).sum()
+    value, gradient = task.loss(outputs.detach().cpu().numpy().astype(float), targets, weights)
+    return ((outputs - outputs.detach()) * outputs.new_tensor(gradient)).sum() + value
 
 
 Attended = Blocks[tuple[Tensor, Tensor]]
@@ -84,10 +89,13 @@ Attended = Blocks[tuple[Tensor, Tensor]]
 
 
 def pool(attended: Attended) -> Tensor:
-    """Each head's mean of the values, (heads, hidden), under a softmax over the whole bag."""
+    """Each head's mean of the values, (heads, hidden), under a softmax over the whole bag.
+
+    A lone block may have a leading axis of bags.
+    """
     if len(attended) == 1:
         ((logits, values),) = attended
-        return logits.T.softmax(1, dtype=torch.float32) @ values
+        return logits.mT.softmax(-1, dtype=torch.float32) @ values
     pieces = joined(
         torch.column_stack([logits.logsumexp(0), pool([(logits, values)])])[None]
         for logits, values in attended
@@ -119,15 +127,30 @@ class GatedAttention(Network):
 
     def attend(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         values = self.embed(rows)
-        content, gate = self.gates(values).chunk(2, dim=1)
+        content, gate = self.gates(values).chunk(2, dim=-1)
         return self.attention(content.tanh() * gate.sigmoid()), values
 
     def classify(self, attended: Attended) -> Tensor:
-        outputs: Tensor = self.classifier(pool(attended).flatten())
+        outputs: Tensor = self.classifier(pool(attended).flatten(-2))
         return outputs
 
     def forward(self, bag: Blocks[Tensor]) -> Tensor:
         return self.classify(each(self.attend, bag))
+
+    def outputs(self, bags: Sequence[Tensor]) -> Tensor:
+        """Small bags of like sizes go through together, padded with rows that get no attention."""
+        sizes = [len(rows) for rows in bags]
+        if len(bags) == 1 or max(sizes) > min(_MAX_PADDED_ROWS, _MAX_PADDING * np.mean(sizes)):
+            return super().outputs(bags)
+        padded = nn.utils.rnn.pad_sequence([rows.to(bags[0].dtype) for rows in bags], True)
+        padding = torch.arange(max(sizes)) >= torch.tensor(sizes)[:, None]
+        logits, values = self.attend(padded)
+        absent = self.embedded_padding(padding.to(logits.device))[..., None]
+        return self.classify([(logits.masked_fill(absent, -torch.inf), values)])
+
+    def embedded_padding(self, padding: Tensor) -> Tensor:
+        """Which of the rows that `embed` gives are padding, (bags, rows)."""
+        return padding
 
     def evidence(self, bag: Blocks[Tensor], contrast: Tensor) -> Tensor:
         return self.split(each(self.attend, bag), contrast)

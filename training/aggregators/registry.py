@@ -14,7 +14,7 @@ from eigenslide.training.tasks.base import Task
 ENTRY_POINT_GROUP = "eigenslide.aggregators"
 
 DEFAULTS = {
-    "features": ("mean", "anchored", "cimil"),
+    "features": ("mean", "anchored", "cimil", "rare"),
     "probabilities": ("counting", "averaging", "mag"),
     "pixels": ("idh1",),
 }
@@ -25,6 +25,7 @@ BUILT_IN = {
     "max": "pooling:MaxPooling",
     "cimil": "eigenvectors:Cimil",
     "anchored": "eigenvectors:Anchored",
+    "rare": "rare:Rare",
     "abmil": "abmil:Abmil",
     "clam": "abmil:Clam",
     "dsmil": "top_tiles:Dsmil",
@@ -89,7 +90,12 @@ class Configuration(Frozen):
     """In a search, the feature set that it reads."""
 
     def __hash__(self) -> int:
-        return hash((self.features, self.model_dump_json()))
+        return hash((self.features, self.aggregator, str(list(self.settings.values()))))
+
+    @property
+    def race(self) -> tuple[str, str]:
+        """What it shares with the configurations that it is stopped early against."""
+        return self.aggregator, self.features
 
     def build(self, width: int, task: Task) -> Aggregator[Any]:
         """An aggregator that is yet to be fitted."""

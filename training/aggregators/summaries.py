@@ -6,11 +6,13 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 
-from eigenslide.core.arrays import Array, blocks, canonical_order, mean_tile
+from eigenslide.core.arrays import Array, blocks, canonical_order, mean_tile, widened
 from eigenslide.core.errors import InputError
 
 # Vectors are stored as fp16, so a direction this much weaker than the first is rounding error.
 _SMALLEST_SPREAD = float(np.finfo(np.float16).eps)
+
+_MAX_EXACT_SIDE, _SAMPLED_TILES, _FAST_RANK, _EXTRA_RANK = 256, 2048, 90, 10
 
 
 def principal_components(features: Array, count: int) -> tuple[Array, Array, Array]:
@@ -25,9 +27,33 @@ def principal_components(features: Array, count: int) -> tuple[Array, Array, Arr
     order = canonical_order(features)
     decompose = _from_gram if n_tiles <= width else _from_covariance
     vectors, squares = decompose(features, order, mean, min(count, n_tiles - 1, width))
-    for vector in vectors:
-        vector *= np.sign(vector[np.abs(vector).argmax()])
-    return mean, vectors, np.sqrt(squares / n_tiles)
+    return mean, _signed(vectors), np.sqrt(squares / n_tiles)
+
+
+def fast_components(features: Array, count: int) -> tuple[Array, Array, Array]:
+    """The same, but for a large bag by subspace iteration (Halko et al. 2011) on some tiles.
+
+    The mean is then that of the sample.
+    """
+    if len(features) > _SAMPLED_TILES:
+        spaced = np.arange(_SAMPLED_TILES) * len(features) // _SAMPLED_TILES
+        features = features[canonical_order(features)[spaced]]
+    rank = max(count, _FAST_RANK) + _EXTRA_RANK
+    if min(features.shape) <= max(_MAX_EXACT_SIDE, rank):
+        return principal_components(features, count)
+    centred = widened(features[canonical_order(features)])
+    centred -= (mean := centred.mean(axis=0))
+    basis = np.random.default_rng(0).standard_normal((features.shape[1], rank), np.float32)
+    for _ in range(2):
+        basis = np.linalg.qr(centred.T @ (centred @ basis))[0]
+    projected = (centred @ basis).astype(float)
+    rotation, squares = _leading(projected.T @ projected, count)
+    return mean, _signed((rotation @ basis.T).astype(np.float32)), np.sqrt(squares / len(centred))
+
+
+def _signed(vectors: Array) -> Array:
+    largest = np.take_along_axis(vectors, np.abs(vectors).argmax(axis=1)[:, None], axis=1)
+    return np.asarray(vectors * np.sign(largest))
 
 
 def _from_gram(features: Array, order: Array, mean: Array, count: int) -> tuple[Array, Array]:
@@ -121,7 +147,7 @@ class Components(Summary):
     count: int
 
     def compute(self, features: Array) -> Array:
-        mean, vectors, spreads = principal_components(features, self.count)
+        mean, vectors, spreads = self._decompose(features)
         packed = np.zeros((1 + len(vectors), len(mean) + 1), np.float32)
         packed[0, :-1] = mean
         packed[1:, :-1] = vectors
@@ -129,13 +155,64 @@ class Components(Summary):
         packed[1:, -1] = spreads / len(mean) ** 0.5
         return packed
 
+    def _decompose(self, features: Array) -> tuple[Array, Array, Array]:
+        return principal_components(features, self.count)
+
     def unpack(self, packed: Array) -> tuple[Array, Array, Array]:
         """The mean, unit eigenvectors and spreads in this summary, or in one that serves it."""
         mean, rows = packed[0, :-1], packed[1 : 1 + self.count]
         return mean, rows[:, :-1], rows[:, -1].astype(np.float32) * len(mean) ** 0.5
 
     def serves(self, need: Summary) -> bool:
-        return isinstance(need, Components) and need.count <= self.count
+        return type(need) is type(self) and need.count <= self.count
+
+
+@dataclass(frozen=True)
+class FastComponents(Components):
+    """The same, with the eigenvectors of a large bag estimated."""
+
+    def _decompose(self, features: Array) -> tuple[Array, Array, Array]:
+        return mean_tile(features), *fast_components(features, self.count)[1:]
+
+    def serves(self, need: Summary) -> bool:
+        """Beyond a fixed rank, the count changes the first vectors too."""
+        return super().serves(need) and (self.count <= _FAST_RANK or need == self)
+
+
+@dataclass(frozen=True)
+class UnusualTiles(Summary):
+    """The bag's mean, then up to `count` pairs of an unusual tile and a random one, (1 + 2 k, D).
+
+    A tile is unusual if it lies far out along the bag's principal components (Hotelling's T²), or
+    far from the space that they span. A kind of tile shows in the first if there are enough of it
+    to make a component, and in the second if not. The random tiles teach a model what to pass over.
+    """
+
+    count: int
+
+    def compute(self, features: Array) -> Array:
+        (n_tiles, width), order = features.shape, canonical_order(features)
+        rank = min(_FAST_RANK, width * 2 // 3, n_tiles // 4)
+        mean, vectors, spreads = (a.astype(np.float32) for a in fast_components(features, rank))
+        distances = np.empty((2, n_tiles))
+        for rows in blocks(n_tiles, values_each=16 * width):
+            centred = widened(features[order[rows]]) - mean
+            along = np.square(centred @ vectors.T)
+            distances[0, rows] = along @ spreads**-2
+            distances[1, rows] = np.einsum("nd,nd->n", centred, centred) - along.sum(axis=1)
+        low, middle, high = np.quantile(distances, (0.25, 0.5, 0.75), axis=1, keepdims=True)
+        scores = ((distances - middle) / np.maximum(high - low, 1e-12)).max(axis=0)
+        ranks = np.argsort(-scores, kind="stable"), np.random.default_rng(0).permutation(n_tiles)
+        chosen = order[np.column_stack(ranks)[: self.count].ravel()]
+        return np.vstack([mean, features[chosen]], dtype=np.float32)
+
+    def unpack(self, packed: Array) -> tuple[Array, Array]:
+        """The mean, and the tiles less it."""
+        mean, tiles = packed[0], packed[1 : 1 + 2 * self.count]
+        return mean, np.subtract(tiles, mean, dtype=np.float32)
+
+    def serves(self, need: Summary) -> bool:
+        return isinstance(need, UnusualTiles) and need.count <= self.count
 
 
 @dataclass(frozen=True)

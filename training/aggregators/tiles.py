@@ -4,27 +4,23 @@ from dataclasses import KW_ONLY
 from typing import Annotated, TypeVar
 
 import numpy as np
-import torch
 from pydantic import Field
 from torch import Tensor
 
-from eigenslide.core.arrays import Array, canonical_order
+from eigenslide.core.arrays import Array, canonical_order, mean_tile
 from eigenslide.core.settings import settings
 from eigenslide.training.aggregators.base import Bags
+from eigenslide.training.aggregators.fitting import Fitting, TrainingSettings, Units, step_dtype
 from eigenslide.training.aggregators.network import Blocks, each
-from eigenslide.training.aggregators.neural import (
-    NeuralAggregator,
-    TrainingSettings,
-    Units,
-    step_dtype,
-)
+from eigenslide.training.aggregators.neural import SMALL_BAG_ROWS, NeuralAggregator
 from eigenslide.training.aggregators.pooling import tile_scaling
-from eigenslide.training.aggregators.summaries import Tiles
+from eigenslide.training.aggregators.summaries import Tiles, UnusualTiles
 
 TileCount = Annotated[int, Field(ge=1, le=1_000_000)]
 
-_TILES_TO_STANDARDISE_BY = 256
-_CACHED_VALUES = 1 << 17
+CENTRED_OR_NOT = {"centred": (False, True)}
+
+_WARM_UP = TrainingSettings(epochs=10, learning_rate=1e-3)
 
 
 @settings
@@ -33,6 +29,10 @@ class TileSettings(TrainingSettings):
     hidden: Units = 256
     tiles_per_step: TileCount = 4096
     """A larger bag trains on a fresh sample each epoch, and is predicted in blocks of this size."""
+    centred: bool = False
+    """Subtract each bag's own mean, so that a slide's stain can't stand in for its label."""
+    warm_up_tiles: Annotated[int, Field(ge=0, le=1000)] = 32
+    """A centred network first learns from this many unusual tiles of each large bag."""
 
 
 S = TypeVar("S", bound=TileSettings)
@@ -49,22 +49,68 @@ class TileAggregator(NeuralAggregator[S]):
     def complexity(self) -> tuple[float, ...]:
         return (3, self.settings.hidden, self.settings.epochs, self.settings.learning_rate)
 
+    @property
+    def sample_size(self) -> int | None:
+        """A subclass that trains in its own way is given whole bags."""
+        hooks = "summary", "fit", "training_rows"
+        plain = all(getattr(type(self), name) is getattr(TileAggregator, name) for name in hooks)
+        return self.settings.tiles_per_step if plain else None
+
+    def rows_per_bag(self, tiles: float) -> float:
+        return min(tiles, self.settings.tiles_per_step)
+
+    @property
+    def warm_up_summary(self) -> UnusualTiles | None:
+        count = self.settings.warm_up_tiles
+        return UnusualTiles(count) if self.settings.centred and count else None
+
+    def start_fit(
+        self,
+        bags: Bags,
+        labels: Array,
+        *,
+        seed: int,
+        device: str = "cpu",
+        unusual: Bags | None = None,
+    ) -> Fitting:
+        """With the `warm_up_summary` of each as `unusual`, samples of the bags will do.
+
+        Attention starts out even, so a few tiles in a thousand barely move it, and whether it ever
+        finds them is luck. Among a bag's unusual tiles they are common.
+        """
+        fitting = super().start_fit(bags, labels, seed=seed, device=device)
+        if (summary := self.warm_up_summary) and self._typical_rows(bags) >= SMALL_BAG_ROWS:
+            self._train(
+                self._fitting(labels, _WARM_UP, 2 * summary.count),
+                unusual or [list(map(summary.compute, own)) for own in bags],
+                lambda packed: self.standardise(self.tensor(summary.unpack(packed)[1])),
+            )
+        return fitting
+
     def order(self, tiles: Array) -> Array:
         return canonical_order(tiles)
 
     def scaling(self, bags: Bags, rng: np.random.Generator) -> tuple[Array, Array]:
         def moments(tiles: Array) -> tuple[Array, Array]:
-            sample = self._gather(tiles, self._sample(tiles, _TILES_TO_STANDARDISE_BY, rng))
-            mean = sample.mean(0)
-            variance = (sample - mean).square().mean(0)
-            return mean.cpu().numpy(), variance.cpu().numpy()
+            sample = tiles[self._sample(tiles, SMALL_BAG_ROWS, rng)]
+            rows = self.tensor(sample)
+            mean = rows.mean(0)
+            variance = rows.sub_(mean).square_().mean(0)
+            return mean.cpu().numpy() * (not self.settings.centred), variance.cpu().numpy()
 
         return tile_scaling(bags, moments, rng)
 
     def training_rows(self, summary: Array, rng: np.random.Generator) -> Tensor:
-        chosen = self._sample(summary, self.settings.tiles_per_step, rng)
-        dtype = step_dtype(self.settings.precision, self.device, len(chosen))
-        return self._standardised(summary, chosen, dtype)
+        return self.sampled_rows(summary[self._sample(summary, self.settings.tiles_per_step, rng)])
+
+    def sampled_rows(self, tiles: Array) -> Tensor:
+        """The network's input for one step, from tiles that are already sampled."""
+        rows = self.tensor(tiles)
+        if self.settings.centred:
+            rows.sub_(rows.new_full((len(rows),), 1 / len(rows)) @ rows).div_(self.scale)
+        else:
+            rows = self.standardise(rows)
+        return rows.to(step_dtype(self.settings.precision, self.device, len(rows)))
 
     def all_rows(self, summary: Array) -> Blocks[Tensor]:
         return self._blocks(summary, self._deal(summary))
@@ -89,16 +135,7 @@ class TileAggregator(NeuralAggregator[S]):
         return [order[first::count] for first in range(count)]
 
     def _blocks(self, tiles: Array, dealt: list[Array]) -> Blocks[Tensor]:
-        return each(lambda indices: self._standardised(tiles, indices, torch.float32), dealt)
-
-    def _standardised(self, tiles: Array, indices: Array, dtype: torch.dtype) -> Tensor:
-        rows = torch.empty((len(indices), self.width), dtype=dtype, device=self.device)
-        # A run stays in the processor's cache through all five passes over it.
-        run = max(1, _CACHED_VALUES // self.width) if rows.is_cpu else len(indices)
-        for start in range(0, len(indices), run):
-            part = slice(start, start + run)
-            rows[part] = self.standardise(self._gather(tiles, indices[part]))
-        return rows
-
-    def _gather(self, tiles: Array, indices: Array) -> Tensor:
-        return torch.from_numpy(tiles[indices]).to(self.device).float()
+        if not self.settings.centred:
+            return each(lambda rows: self.standardise(self.tensor(tiles[rows])), dealt)
+        mean = self.tensor(mean_tile(tiles))
+        return each(lambda rows: self.tensor(tiles[rows]).sub_(mean).div_(self.scale), dealt)

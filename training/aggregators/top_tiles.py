@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from eigenslide.core.settings import settings
+from eigenslide.training.aggregators.fitting import Rate, Units
 from eigenslide.training.aggregators.network import (
     Attended,
     Blocks,
@@ -22,8 +23,7 @@ from eigenslide.training.aggregators.network import (
     pool,
     shares,
 )
-from eigenslide.training.aggregators.neural import Rate, Units
-from eigenslide.training.aggregators.tiles import TileAggregator, TileSettings
+from eigenslide.training.aggregators.tiles import CENTRED_OR_NOT, TileAggregator, TileSettings
 
 
 @settings
@@ -66,7 +66,7 @@ class _DualStream(Network):
 class Dsmil(TileAggregator[DsmilSettings]):
     name = "dsmil"
     Settings = DsmilSettings
-    grid: ClassVar = {"learning_rate": (1e-4, 5e-4)}
+    grid: ClassVar = {"learning_rate": (1e-4, 5e-4), **CENTRED_OR_NOT}
 
     def build(self) -> _DualStream:
         sizes = self.settings
@@ -122,7 +122,7 @@ class _MinMax(Network):
 class Chowder(TileAggregator[ChowderSettings]):
     name = "chowder"
     Settings = ChowderSettings
-    grid: ClassVar = {"extreme_tiles": (5, 25)}
+    grid: ClassVar = {"extreme_tiles": (5, 25), **CENTRED_OR_NOT}
 
     def build(self) -> _MinMax:
         sizes = self.settings

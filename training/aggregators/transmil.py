@@ -17,9 +17,14 @@ from torch import Tensor, nn
 
 from eigenslide.core.arrays import Array, project
 from eigenslide.core.settings import settings
+from eigenslide.training.aggregators.fitting import Rate, Units
 from eigenslide.training.aggregators.network import Blocks, Network, joined
-from eigenslide.training.aggregators.neural import Rate, Units
-from eigenslide.training.aggregators.tiles import TileAggregator, TileCount, TileSettings
+from eigenslide.training.aggregators.tiles import (
+    CENTRED_OR_NOT,
+    TileAggregator,
+    TileCount,
+    TileSettings,
+)
 
 _HEADS = 8
 
@@ -102,11 +107,14 @@ class _Transformer(Network):
 class Transmil(TileAggregator[TransmilSettings]):
     name = "transmil"
     Settings = TransmilSettings
-    grid: ClassVar = {"learning_rate": (1e-4, 2e-4)}
+    grid: ClassVar = {"learning_rate": (1e-4, 2e-4), **CENTRED_OR_NOT}
 
     def order(self, tiles: Array) -> Array:
         # Unlike a sort by bytes, this barely changes when another device rounds the vectors.
         return np.argsort(project(tiles, np.cos(np.arange(self.width))), kind="stable")
+
+    def sampled_rows(self, tiles: Array) -> Tensor:
+        return super().sampled_rows(tiles[self.order(tiles)])
 
     def build(self) -> _Transformer:
         return _Transformer(self.width, self.task.n_outputs, hidden=self.settings.hidden)

@@ -1,6 +1,7 @@
 """Whether each patient had the event, as tables spell it."""
 
 import re
+from collections.abc import Set
 
 from eigenslide.core.errors import InputError, some_of
 from eigenslide.core.table_files import name_key
@@ -21,7 +22,9 @@ _SAYS_NOTHING_ITSELF = {"0", "1", "yes", "no"}
 # Under these names, 1 and "yes" are used for either meaning.
 _TWO_FACED_NAME = re.compile(r"cens|cnsr|alive|living|survived|survivor|free$")
 _TIME_NAME = re.compile(r"(.*?)(time)?(in)?(time|days?|weeks?|months?|years?)")
-_EVENT_WORDS = ("event", "status", "censor", "censored", "censorship", "")
+_ENDPOINT = re.compile(r"(os|pfs|pfi|dfs|dfi|dss|rfs|efs|ttp|ttr)|.*(surv|recur|relaps|progress).*")
+_FOLLOW_UP = re.compile(r"death|follow|contact")
+_TIME_UNIT = re.compile(r"time|days?|weeks?|months?|years?")
 
 
 def read_events(
@@ -49,6 +52,12 @@ def read_events(
             meaning[cell] = key in events if key in events | censored else None
         elif events or censored:
             meaning[cell] = key in events if events else key not in censored
+            if _means_the_same(key, events or censored, column):
+                option = "--positive" if events else "--negative"
+                raise InputError(
+                    f"{cell!r} in column {column!r} seems to mean the same as the value of "
+                    f"{option}; name each value with --positive or --negative"
+                )
         elif (meant := _plain_meaning(key, column)) is not None:
             meaning[cell] = meant
         else:
@@ -62,10 +71,19 @@ def read_events(
     ]
 
 
+def _means_the_same(key: str, named: Set[str], column: str) -> bool:
+    meant = _plain_meaning(key, column)
+    return (
+        key not in named
+        and meant is not None
+        and meant in {_plain_meaning(k, column) for k in named}
+    )
+
+
 def _plain_meaning(key: str, column: str) -> bool | None:
-    """cBioPortal's `1:DECEASED` goes by its number."""
-    if coded := re.match(r"([01]) ?: ?\w", key):
-        return coded[1] == "1"
+    """cBioPortal's `1:DECEASED` goes by its number, unless its word says the opposite."""
+    if coded := re.fullmatch(r"([01]) ?: ?(\w.*)", key):
+        return coded[1] == "1" if _plain_meaning(coded[2], "") != (coded[1] == "0") else None
     if key in _SAYS_NOTHING_ITSELF and _TWO_FACED_NAME.search(name_key(column)):
         return None
     return True if _EVENT.fullmatch(key) else False if _CENSORED.fullmatch(key) else None
@@ -74,11 +92,17 @@ def _plain_meaning(key: str, column: str) -> bool | None:
 def event_column_of(table: Table, time_column: str) -> str | None:
     """The column of events that goes with one of times, as `os_event` does with `os_days`."""
     if time := _TIME_NAME.fullmatch(name_key(table.column(time_column))):
-        for word in _EVENT_WORDS:
-            column = table.find(time[1] + word) if time[1] + word else None
-            if (
-                column
-                and len({value_key(c) for c in set(table.cells(column)) if not is_missing(c)}) <= 3
-            ):
-                return column
+        # `smoking_status` is no event of `smoking_years`.
+        loose = ("status", "") if _ENDPOINT.fullmatch(time[1]) else ()
+        for word in ("event", "censor", "censored", "censorship", *loose):
+            if column := table.find(time[1] + word):
+                values = {value_key(c) for c in set(table.cells(column)) if not is_missing(c)}
+                if len(values) <= 3:
+                    return column
     return None
+
+
+def looks_like_follow_up(column: str) -> bool:
+    """By its name, such as `os_days`, `survival_months` or `days_to_death`."""
+    rest, units = _TIME_UNIT.subn("", name_key(column))
+    return bool(units and (_ENDPOINT.fullmatch(rest) or _FOLLOW_UP.search(rest)))

@@ -13,7 +13,13 @@ from eigenslide.core.errors import InputError, some_of
 from eigenslide.core.identifiers import IdIndex, patient_id_of, tcga_barcode
 from eigenslide.core.table_files import name_key
 from eigenslide.core.tables import Table, is_missing, read_table
-from eigenslide.training.cohorts.spellings import numbers_in, side_of, usual_spellings
+from eigenslide.training.cohorts.spellings import (
+    are_bands,
+    numbers_in,
+    side_of,
+    usual_spellings,
+    value_key,
+)
 
 T = TypeVar("T")
 
@@ -159,11 +165,17 @@ def read_numbers(patients: PatientTable, column: str) -> dict[str, float]:
 
 
 def read_values(patients: PatientTable, column: str) -> dict[str, str]:
-    """As `read_texts`, but a column of numbers is spelled so that each cell can be read alone."""
-    cells = [cell for cell in set(patients.table.cells(column)) if not is_missing(cell)]
-    if None in numbers_in(cells).values():
-        return read_texts(patients, column)
-    return {patient: f"{number:.15g}" for patient, number in read_numbers(patients, column).items()}
+    """As `read_texts`, but a column of numbers is spelled so that each cell can be read alone.
+
+    Beside other words, `None` is a category, as it is in a column of treatments.
+    """
+    cells = patients.table.cells(column)
+    known = [cell for cell in set(cells) if not is_missing(cell)]
+    numbers = numbers_in(known)
+    if None not in numbers.values() and not are_bands(known):
+        return {p: f"{number:.15g}" for p, number in read_numbers(patients, column).items()}
+    nones = patients.merge(column, ["None" if value_key(c) == "none" else None for c in cells])
+    return nones | read_texts(patients, column)
 
 
 def read_sides(patients: PatientTable, column: str) -> dict[str, str]:

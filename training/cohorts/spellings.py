@@ -108,6 +108,12 @@ def _digits(cell: str) -> str:
     return found[1] if found else ""
 
 
+def are_bands(values: Sequence[str]) -> bool:
+    """Whether they are a few groups, such as `<50` and `>=50`, rather than numbers."""
+    bounds = sum(value.strip()[:1] in "<>≤≥" for value in values)
+    return bounds > 1 and len(values) <= MAX_NUMBERED_CATEGORIES
+
+
 def are_numbers(values: Sequence[str], column: str, *, min_count: int) -> bool:
     """Whether these distinct values are more than `min_count` numbers, rather than categories."""
     words = [value for value in values if number_in(value) is None]
@@ -116,7 +122,7 @@ def are_numbers(values: Sequence[str], column: str, *, min_count: int) -> bool:
         raise InputError(
             f"column {column!r} holds numbers, but also {some_of(words)}; correct or empty those"
         )
-    return not words and numbers > min_count
+    return not words and numbers > min_count and not are_bands(values)
 
 
 def natural_order(text: str) -> list[tuple[int, str]]:

@@ -2,10 +2,13 @@
 
 import hashlib
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import TypeVar, overload
 
@@ -17,6 +20,7 @@ from eigenslide.core.arrays import Array
 from eigenslide.core.errors import InputError, some_of
 from eigenslide.core.identifiers import short_hash
 from eigenslide.store import layout
+from eigenslide.store.data_files import LocatedBag
 from eigenslide.store.feature_set import FeatureSet
 from eigenslide.store.layout import Bag, SlideRecord, one_of, vectors_of
 from eigenslide.training.aggregators.summaries import Summary, Tiles
@@ -27,7 +31,8 @@ _BUFFER_BYTES = 2**27
 
 SAMPLED_TILES, SAMPLED_VALUES = 128, 1024
 
-_READERS = 4
+_READERS, _READ_AHEAD = 4, 2
+_MIN_RUNS, _MAX_RUN_TILES = 128, 32
 
 _TRAINING = Path(__file__).parent.parent
 _FROM_TILES_TO_FITS = (
@@ -35,7 +40,7 @@ _FROM_TILES_TO_FITS = (
     "tasks/*.py",
     "data/bags.py",
     "evaluation/shortcuts.py",
-    "tuning/fits.py",
+    "tuning/fitter.py",
     "../core/arrays.py",
 )
 
@@ -113,6 +118,30 @@ def _content_key(path: Path) -> str:
 
 
 T = TypeVar("T")
+U = TypeVar("U")
+
+
+def read_ahead(read: Callable[[T], U], wanted: Iterable[T]) -> Iterator[tuple[T, U]]:
+    """Each item with what was read for it, while other threads read the next few."""
+    with ThreadPoolExecutor(_READ_AHEAD) as pool:
+        started: deque[tuple[T, Future[U]]] = deque()
+        items = iter(wanted)
+        while True:
+            more = islice(items, 2 * _READ_AHEAD - len(started))
+            started.extend((item, pool.submit(read, item)) for item in more)
+            if not started:
+                return
+            item, future = started.popleft()
+            yield item, future.result()
+
+
+def sampled_runs(total: int, count: int, rng: np.random.Generator) -> Array:
+    """Ascending places of `count` tiles, each as likely as any other, in runs that read quickly."""
+    length = int(np.clip(count // _MIN_RUNS, 1, _MAX_RUN_TILES))
+    starts = rng.permutation(-(-total // length))[: count // length + 2] * length
+    places = (starts[:, None] + np.arange(length)).ravel()
+    return np.sort((places[places < total][:count] + rng.integers(total)) % total)
+
 
 # A process goes on running a class as it was loaded, whatever becomes of its file.
 _loaded_code_key = cache(code_key)
@@ -160,8 +189,9 @@ class Summaries:
     def __init__(self, features: FeatureSet, *, budget_bytes: float = 0) -> None:
         self._features, self._derived = features, features.derived
         self._budget_bytes = budget_bytes
-        self._kept: dict[tuple[Summary, BagRef], tuple[Sequence[Array], int]] = {}
-        self._latest: Summary | None = None
+        self._kept: dict[Summary, dict[BagRef, Sequence[Array]]] = defaultdict(dict)
+        self._located = cache(self._locate)
+        self._lock = threading.Lock()
         self.kept_bytes = 0
 
     def prepare(self, summaries: Sequence[Summary], bag: BagRef) -> None:
@@ -172,24 +202,51 @@ class Summaries:
 
     def of(self, summary: Summary, bag: BagRef) -> Sequence[Array]:
         """One summary for each of the patient's bags."""
-        if kept := self._kept.get((summary, bag)):
-            return kept[0]
+        if kept := self._kept[summary].get(bag):
+            return kept
         if isinstance(summary, Tiles):
-            tiles = self._tiles(bag)
-            found, size = bag.sub_bags(tiles), tiles.nbytes
+            whole = replace(bag, draws=None)
+            if bag != whole:
+                return bag.sub_bags(self.of(summary, whole)[0])
+            found = [self._tiles(bag)]
         else:
             found = self.stored(summary, bag, lambda: bag.sub_bags(self._tiles(bag)))
-            size = sum(array.nbytes for array in found)
+        size = sum(array.nbytes for array in found)
+        with self._lock:
+            if self._make_room(summary, size):
+                self._kept[summary][bag] = found
+                self.kept_bytes += size
+        return found
+
+    def sample(self, bag: BagRef, count: int, *, seed: Sequence[int], turn: int) -> Array:
+        """Up to `count` tiles, and no more than the sub-bag whose turn it is has.
+
+        Where the whole bag has no room in the budget, only those tiles are read.
+        """
+        whole, recipe = replace(bag, draws=None), self._features.recipe
+        total = sum(self._derived.slides[slide_id].tiles for slide_id in bag.slide_ids)
+        sizes = bag.draws.sizes if bag.draws else (total,)
+        count = min(count, sizes[turn % len(sizes)])
+        rows = sampled_runs(total, count, np.random.default_rng([*seed, turn]))
+        size = total * recipe.fold_width * np.dtype(layout.vector_dtype(recipe)).itemsize
+        with self._lock:
+            held = whole in self._kept[Tiles()] or self._make_room(Tiles(), size)
+        if not held and (located := self._located(bag.slide_ids)):
+            return located.take(rows)[:, recipe.block(bag.block or 0)]
+        (tiles,) = self.of(Tiles(), whole)
+        return tiles if count == total else tiles[rows]
+
+    def _locate(self, slide_ids: Sequence[str]) -> LocatedBag | None:
+        found = self._features.locate(slide_ids)
+        return found[0] if found else None
+
+    def _make_room(self, summary: Summary, size: int) -> bool:
         # Epochs visit the patients in a cycle, in which evicting the oldest would keep nothing
         # that is wanted next. So only another summary's entries make room.
-        if self.kept_bytes + size > self._budget_bytes and summary != self._latest:
-            self._kept = {key: kept for key, kept in self._kept.items() if key[0] == summary}
-            self.kept_bytes = sum(kept[1] for kept in self._kept.values())
-            self._latest = summary
-        if self.kept_bytes + size <= self._budget_bytes:
-            self._kept[summary, bag] = found, size
-            self.kept_bytes += size
-        return found
+        for other in [kept for kind, kept in self._kept.copy().items() if kind != summary]:
+            while other and self.kept_bytes + size > self._budget_bytes:
+                self.kept_bytes -= sum(array.nbytes for array in other.popitem()[1])
+        return self.kept_bytes + size <= self._budget_bytes
 
     def _tiles(self, bag: BagRef) -> Array:
         if bag.block is None:

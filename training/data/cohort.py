@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from eigenslide.core.arrays import Array
 from eigenslide.core.errors import InputError, some_of
+from eigenslide.core.table_files import name_key
 from eigenslide.core.tables import Table, is_missing
 from eigenslide.training.cohorts.hospitals import read_hospitals
 from eigenslide.training.cohorts.patients import (
@@ -150,16 +151,22 @@ def read_cohort(tables: str | Sequence[str], settings: LabelSettings) -> Cohort:
     hospitals, hospital_notes = read_hospitals(
         patients, settings, taken=[table.column(settings.target)]
     )
+    covariates = {
+        column: tuple(map(read_values(patients, column).get, ids))
+        for column in map(table.column, settings.covariate)
+    }
+    notes += [
+        f"covariate {name!r} is missing for {values.count(None):,} of {len(ids):,} patients"
+        for name, values in covariates.items()
+        if None in values
+    ]
     return Cohort(
         patient_ids=ids,
         task=task,
         targets=task.targets(kept),
         hospitals=hospitals,
         clinical=_read_prior_values(patients, settings),
-        covariates={
-            column: tuple(map(read_values(patients, column).get, ids))
-            for column in map(table.column, settings.covariate)
-        },
+        covariates=covariates,
         splits=None if splits is None else tuple(splits[patient] for patient in ids),
         folds=None if folds is None else np.array([folds[p] for p in ids], dtype=np.int64),
         excluded=dict(sorted(excluded.items())),
@@ -212,6 +219,8 @@ def _read_patients(uris: str | Sequence[str], settings: LabelSettings) -> Patien
     named = [*targets, *filter(None, others)]
     patients = patient_table(read_tables(uris, settings, named), settings, named)
     columns = [*map(patients.table.column, named), patients.id_column]
+    if len(set(map(name_key, settings.covariate))) < len(settings.covariate):
+        raise InputError("--covariate names a column twice; name it once")
     for target in columns[: len(targets)]:
         if columns.count(target) > 1:
             raise InputError(

@@ -151,7 +151,9 @@ def dataset_of(
         notes.add(f"left out, each as {reason} {listed}; see --slide-type")
     findings = {
         "labelled patients with no slide in the feature set": joined.only_in_table,
-        "patients in the feature set with no label": joined.only_in_store,
+        "patients in the feature set with no label": [
+            p for p in joined.only_in_store if p not in cohort.excluded
+        ],
         "labelled patients without a slide to use": tuple(joined.without_tiles),
         "patients who share a slide's content": tuple(map(" = ".join, joined.copies)),
     }

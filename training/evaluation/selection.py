@@ -7,12 +7,15 @@ one of several often leads by a single error through luck alone.
 
 The estimate is bootstrap bias-corrected cross-validation (Tsamardinos, Greasidou and Borboudakis
 2018). Each bootstrap sample of patients repeats the choice of configuration, calibration, prior and
-threshold, and the patients that it left out score the result. It departs from the paper's variant
-with early dropping in never scoring the folds that decided which configurations to drop.
+threshold, and the patients that it left out score the result.
+A configuration that survived early stopping owes that partly to its luck on the first folds, which
+the paper's variant with dropping ignores. So on each such fold, a sample scores the configuration
+that it would itself have led with, among all of the winner's race that were fitted on that fold.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from scipy.special import ndtri
@@ -64,8 +67,8 @@ def _simplest_unbeaten(rivals: Array, scores: Array, margins: Array) -> int:
 class Choice:
     winner: int
     decision: Decision
-    selection_scores: Array
-    """Each configuration's main metric, out of fold and without the prior. It flatters the best."""
+    selection_scores: dict[int, float]
+    """Each complete configuration's main metric, without the prior. It flatters the best."""
     estimates: list[Metrics]
     """For each of the predictions' parts."""
     gain: Estimate | None
@@ -74,37 +77,55 @@ class Choice:
 def choose_and_estimate(
     task: Task,
     out_of_fold: Sequence[Array],
-    aggregators: Sequence[str],
+    races: Sequence[tuple[str, str]],
     patients: Patients,
     fit_decision: Callable[[Array, Patients, Array], Decision],
     *,
-    screening_folds: int,
     bootstrap: Bootstrap,
 ) -> Choice:
     """Take each configuration's (patients, draws, scores), simplest first.
 
-    Early stopping saw the folds numbered below `screening_folds`.
+    Folds that one wasn't fitted on are NaN. A race is an aggregator and a feature set.
     """
     samples = bootstrap.samples(patients)
-    in_bag = np.stack([task.main_score(own, patients, samples) for own in out_of_fold])
+    complete = [place for place, own in enumerate(out_of_fold) if not np.isnan(own).any()]
+    aggregators = [races[place][0] for place in complete]
+    in_bag = np.stack([task.main_score(out_of_fold[c], patients, samples) for c in complete])
     errors = paired_errors(in_bag)
-    unseen = patients.folds >= screening_folds
-    measured = []
+
+    @cache
+    def leaders(race: tuple[str, str]) -> list[tuple[Array, Array]]:
+        members = [place for place, own in enumerate(races) if own == race]
+        return list(_leaders(task, out_of_fold, members, patients, samples))
+
+    @cache
+    def decided_elsewhere(chosen: int) -> list[Decision]:
+        others = 1 - patients.by_fold()
+        return [fit_decision(out_of_fold[chosen], patients, weights) for weights in others]
+
+    measured, apart = [], _needs_other_hospitals(patients)
     # The products are so small that BLAS threads would mostly wait for each other.
     with threadpool_limits(1):
-        for weights, scores in zip(samples, in_bag.T, strict=True):
-            left_out = np.flatnonzero((weights == 0) & unseen)
+        for sample, (weights, scores) in enumerate(zip(samples, in_bag.T, strict=True)):
+            left_out = np.flatnonzero(weights == 0)
             if np.isnan(scores).any() or not len(left_out):
                 continue
-            own, judges = out_of_fold[select(scores, errors, aggregators)], patients.take(left_out)
-            final = fit_decision(own, patients, weights).apply(own[left_out], judges)
-            measured.append([task.measure(part, judges.once()) for part in final.parts()])
+            chosen = complete[select(scores, errors, aggregators)]
+            own, judges = out_of_fold[chosen].copy(), patients.take(left_out)
+            for rows, places in leaders(races[chosen]):
+                own[rows] = out_of_fold[places[sample]][rows]
+            if apart:
+                folds = np.searchsorted(np.unique(patients.folds), judges.folds)
+                parts = _by_fold(decided_elsewhere(chosen), folds, own[left_out], judges)
+            else:
+                parts = fit_decision(own, patients, weights).apply(own[left_out], judges).parts()
+            measured.append([task.measure(part, judges.once()) for part in parts])
 
     once = patients.once()
-    scores = np.concatenate([task.main_score(own, patients, once) for own in out_of_fold])
-    winner = select(scores, errors, aggregators)
+    scores = np.concatenate([task.main_score(out_of_fold[c], patients, once) for c in complete])
+    winner = complete[select(scores, errors, aggregators)]
     decision = fit_decision(out_of_fold[winner], patients, once[0])
-    final = decision.apply(out_of_fold[winner][unseen], patients.take(unseen))
+    final = decision.apply(out_of_fold[winner], patients)
     # A sample that kept no prior has one part, which is then the image alone too.
     by_part = [
         {
@@ -125,7 +146,51 @@ def choose_and_estimate(
                 value=gain.value,
                 interval=_widened(gain.value, gain.interval, without[0] - without[2]),
             )
-    return Choice(winner, decision, scores, estimates, gain)
+    return Choice(
+        winner, decision, dict(zip(complete, scores.tolist(), strict=True)), estimates, gain
+    )
+
+
+def _needs_other_hospitals(patients: Patients) -> bool:
+    """Whether folds go by hospital, and a clinical column could give a hospital's labels away.
+
+    A column such as the scanner would, if it were fitted on patients of the judged hospital.
+    """
+    has_clinical = patients.covariates.shape[1] or len(patients.clinical_values) > 1
+    pairs = set(zip(patients.hospitals, patients.folds.tolist(), strict=True))
+    return bool(
+        has_clinical and np.ptp(patients.folds) and len(pairs) == len({*patients.hospitals})
+    )
+
+
+def _by_fold(
+    decisions: Sequence[Decision], folds: Array, scores: Array, patients: Patients
+) -> list[Predictions]:
+    """The parts of predictions in which each patient gets the decision of their own fold."""
+    each = [decision.apply(scores, patients).parts() for decision in decisions]
+    rows, parts = np.arange(len(patients)), []
+    for place in range(max(map(len, each))):
+        own = [found[min(place, len(found) - 1)] for found in each]
+        final, calls = np.array([p.scores for p in own]), np.array([p.calls for p in own])
+        parts.append(Predictions(patients, final[folds, rows], calls[folds, rows]))
+    return parts
+
+
+def _leaders(
+    task: Task,
+    out_of_fold: Sequence[Array],
+    members: Sequence[int],
+    patients: Patients,
+    samples: Array,
+) -> Iterator[tuple[Array, Array]]:
+    """For each fold after which some were stopped: its patients, and each sample's best so far."""
+    fitted = np.array([~np.isnan(out_of_fold[place][:, 0, 0]) for place in members])
+    for rows in patients.by_fold() > 0:
+        alive = fitted[:, rows].all(axis=1)
+        if not (seen := fitted[alive].all(axis=0)).all():
+            own, places = patients.take(np.flatnonzero(seen)), np.array(members)[alive]
+            so_far = [task.main_score(out_of_fold[p][seen], own, samples[:, seen]) for p in places]
+            yield rows, places[np.nan_to_num(so_far).argmax(axis=0)]
 
 
 def _without_each_hospital(task: Task, predictions: Predictions) -> Array:

@@ -9,7 +9,7 @@ from eigenslide.pipelines.encoders.build import build_network
 from eigenslide.pipelines.encoders.network import TileNetwork
 from eigenslide.pipelines.runtime.cluster import Node
 from eigenslide.store.recipe import Encoding
-from eigenslide.training.aggregators.neural import Precision
+from eigenslide.training.aggregators.fitting import Precision
 from eigenslide.training.finetuning.batches import TilePool
 from eigenslide.training.finetuning.classifier import TileClassifier
 from eigenslide.training.finetuning.settings import FinetuneSettings

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from eigenslide.core.arrays import Array
 from eigenslide.core.errors import InputError
-from eigenslide.training.aggregators.neural import denormals_flushed, has_native_bf16
+from eigenslide.training.aggregators.fitting import denormals_flushed, has_native_bf16
 from eigenslide.training.finetuning.batches import batches
 from eigenslide.training.finetuning.classifier import Checkpoint, load_checkpoint, save_checkpoint
 from eigenslide.training.finetuning.job import Job

@@ -45,6 +45,8 @@ def classifier_folds(
     """The patients that tile classifiers may learn from, and the fold of each."""
     if not isinstance(cohort.task, Classification):
         raise InputError(f"tile classifiers learn classes, and can't take {cohort.task.name}")
+    if cohort.covariates:
+        raise InputError("tile classifiers take no covariates; pass --covariate to tune instead")
     dataset = checked_dataset(cohort, slides, settings, notes)
     return training_folds(dataset, settings, notes, val_split=False)[:2]
 

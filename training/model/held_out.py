@@ -102,7 +102,7 @@ def score_cohort(
     settings = replace(
         _with_prior_column(settings, model, notes),
         task=model.task.name,
-        event_column=settings.event_column or model.spec.event_column,
+        event_column=settings.event_column or _event_column(settings, model),
         covariate=_covariate_columns(settings, model),
         slide_type=settings.slide_type or model.spec.slide_type,
     )
@@ -143,6 +143,16 @@ def _in_terms_of(
         clinical=cohort.clinical and tuple(spelling[value] for value in cohort.clinical),
         notes=tuple(note for note in cohort.notes if note not in cohort.task_notes),
     )
+
+
+def _event_column(settings: ScoringSettings, model: TrainedModel) -> str | None:
+    """The model's own, for its own times alone."""
+    if model.spec.event_column and name_key(settings.target) != name_key(model.spec.target):
+        raise InputError(
+            f"the model's times were in {model.spec.target!r}; pass --event-column with the events "
+            f"of {settings.target!r}"
+        )
+    return model.spec.event_column
 
 
 def _covariate_columns(settings: ScoringSettings, model: TrainedModel) -> tuple[str, ...]:

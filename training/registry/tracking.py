@@ -1,26 +1,28 @@
-"""A finished search in MLflow: a parent run, a child for each configuration, and the model."""
+"""A search in MLflow: a parent run, a child for each configuration, and the model."""
 
 import json
 import tempfile
-import time
+import threading
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import TYPE_CHECKING, NamedTuple
 
-from eigenslide.core.settings import Workspace
-from eigenslide.core.tables import write_csv
+from eigenslide.core.tables import csv_bytes, write_csv
 from eigenslide.training.data.cohort import NO_FOLD
 from eigenslide.training.evaluation.predictions import write_predictions
 from eigenslide.training.evaluation.scores import Metrics, Scores
-from eigenslide.training.registry.client import EXPERIMENT, artifact_root, mlflow_client
+from eigenslide.training.registry.client import mlflow_client
+from eigenslide.training.registry.live_run import LiveRun, log
 from eigenslide.training.registry.models import register
 from eigenslide.training.tasks.registry import task_class
-from eigenslide.training.tuning.results import SearchResult
+from eigenslide.training.tuning.fits import FitCache
+from eigenslide.training.tuning.results import LeaderboardRow, SearchResult
+from eigenslide.training.tuning.select import leaderboard
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 _RUN_STATUS = {"complete": "FINISHED", "stopped early": "KILLED", "failed": "FAILED"}
-_LONGEST_PARAMETER = 500
 
 
 class Registered(NamedTuple):
@@ -29,65 +31,73 @@ class Registered(NamedTuple):
     alias: str
 
 
-def open_experiment(workspace: Workspace) -> str:
-    """The experiment's id. Called before a search, it finds a broken MLflow while that is cheap."""
-    with mlflow_client(workspace) as client:
-        from mlflow import MlflowException
+class SearchProgress:
+    """Logs a running search's best score and leaderboard, whenever they have changed."""
 
-        try:
-            return str(client.create_experiment(EXPERIMENT, artifact_root(workspace)))
-        except MlflowException:
-            existing = client.get_experiment_by_name(EXPERIMENT)
-            if existing is None:
-                raise
-        if existing.lifecycle_stage == "deleted":
-            client.restore_experiment(existing.experiment_id)
-        return str(existing.experiment_id)
+    def __init__(self, cache: FitCache) -> None:
+        self._cache, self._logged = cache, 0
+        self._lock, self._ended = threading.Lock(), False
+
+    def __call__(self, client: "MlflowClient", run_id: str) -> None:
+        cache, metric = self._cache, self._cache.spec.task.main_metric()
+        with self._lock:
+            if not self._ended and (fits := len(cache.scores)) != self._logged:
+                values = {"fits": fits, f"best_{metric}_so_far": cache.best_so_far()}
+                log(client, run_id, {}, {k: [v] for k, v in values.items()}, first_step=fits)
+                _log_leaderboard(client, run_id, metric, list(leaderboard(cache).values()))
+                self._logged = fits
+
+    def end(self) -> None:
+        """From now on, the final leaderboard is safe from being overwritten."""
+        with self._lock:
+            self._ended = True
 
 
-def record_search(
-    workspace: Workspace, experiment: str, result: SearchResult, settings: Mapping[str, object]
-) -> Registered:
-    """Log a search and register its winner."""
+def record_search(run: LiveRun, result: SearchResult) -> Registered:
+    """Log a finished search and register its winner."""
     summary, model = result.summary, result.model
     winner, metric = summary.winner, model.task.main_metric()
-    with mlflow_client(workspace) as client:
-        parent = client.create_run(experiment, run_name=model.name).info.run_id
-        status = "FAILED"
-        try:
-            parameters = {
-                **settings,
-                "features": winner.features,
-                "store_tag": model.spec.lineage.store_tag,
-                "winner": winner.label,
-                "winner_prior": winner.prior,
+    with mlflow_client(run.workspace) as client:
+        parameters = {
+            "features": winner.features,
+            "store_tag": model.spec.lineage.store_tag,
+            "winner": winner.label,
+            "winner_prior": winner.prior,
+        }
+        metrics = {f"selection_{metric}": winner.selection_score, "threshold": winner.threshold}
+        metrics |= _flat(summary.cv, "cv") | _flat(summary.test, "test")
+        log(client, run.id, parameters, {name: [value] for name, value in metrics.items()})
+        for row in summary.leaderboard:
+            tags = {"mlflow.parentRunId": run.id, "state": row.state}
+            child = client.create_run(run.experiment, tags=tags, run_name=row.label).info.run_id
+            own = {"features": row.features, "aggregator": row.aggregator, **row.settings}
+            series = {
+                f"selection_{metric}": [row.selection_score],
+                f"fold_{metric}": row.fold_scores,
             }
-            metrics = {f"selection_{metric}": winner.selection_score, "threshold": winner.threshold}
-            metrics |= _flat(summary.cv, "cv") | _flat(summary.test, "test")
-            _log(client, parent, parameters, {name: [value] for name, value in metrics.items()})
-            for row in summary.leaderboard:
-                tags = {"mlflow.parentRunId": parent, "state": row.state}
-                child = client.create_run(experiment, tags=tags, run_name=row.label).info.run_id
-                series = {
-                    f"selection_{metric}": [row.selection_score],
-                    f"fold_{metric}": row.fold_scores,
-                }
-                _log(
-                    client,
-                    child,
-                    {"features": row.features, "aggregator": row.aggregator, **row.settings},
-                    series,
-                )
+            try:
+                log(client, child, own, series)
+            finally:
                 client.set_terminated(child, _RUN_STATUS[row.state])
-            client.log_text(parent, summary.model_dump_json(indent=1), "findings.json")
-            with tempfile.TemporaryDirectory() as scratch:
-                _write_tables(result, scratch)
-                client.log_artifacts(parent, scratch)
-            registered = Registered(parent, *register(client, model, summary, parent))
-            status = "FINISHED"
-        finally:
-            client.set_terminated(parent, status)
-    return registered
+        client.log_text(run.id, summary.model_dump_json(indent=1), "findings.json")
+        _log_leaderboard(client, run.id, metric, summary.leaderboard)
+        with tempfile.TemporaryDirectory() as scratch:
+            _write_tables(result, scratch)
+            client.log_artifacts(run.id, scratch)
+        return Registered(run.id, *register(client, model, summary, run.id))
+
+
+def _log_leaderboard(
+    client: "MlflowClient", run_id: str, metric: str, rows: Sequence[LeaderboardRow]
+) -> None:
+    columns = "aggregator", "settings", "state", "folds", f"selection_{metric}", "features"
+    cells = []
+    for row in rows:
+        scores = [score for score in row.fold_scores if score is not None]
+        own = json.dumps(row.settings), row.state, len(row.fold_scores), row.selection_score
+        cells.append((row.aggregator, *own, row.features, fmean(scores) if scores else None))
+    content = csv_bytes([*columns, f"mean_fold_{metric}"], cells)
+    client.log_text(run_id, content.decode(), "leaderboard.csv")
 
 
 def _write_tables(result: SearchResult, folder: str) -> None:
@@ -105,43 +115,15 @@ def _write_tables(result: SearchResult, folder: str) -> None:
         "tiles": train.sizes.tolist(),
     }
     write_csv(f"{folder}/folds.csv", list(columns), zip(*columns.values(), strict=True))
-    write_csv(
-        f"{folder}/leaderboard.csv",
-        ["aggregator", "settings", "state", "folds", f"selection_{task.main_metric()}", "features"],
-        (
-            (
-                r.aggregator,
-                json.dumps(r.settings),
-                r.state,
-                len(r.fold_scores),
-                r.selection_score,
-                r.features,
-            )
-            for r in result.summary.leaderboard
-        ),
-    )
 
 
-def record_screen(
-    workspace: Workspace,
-    experiment: str,
-    settings: Mapping[str, object],
-    counts: Mapping[str, float],
-    files: Mapping[str, bytes],
-) -> str:
-    """One run for a whole screen. Gives its id."""
-    with mlflow_client(workspace) as client:
-        run_id = str(client.create_run(experiment, run_name="screen").info.run_id)
-        _log(client, run_id, settings, {name: [value] for name, value in counts.items()})
+def attach(
+    run: LiveRun, files: Mapping[str, bytes], metrics: Mapping[str, float] | None = None
+) -> None:
+    with mlflow_client(run.workspace) as client:
+        log(client, run.id, {}, {name: [value] for name, value in (metrics or {}).items()})
         for name, content in files.items():
-            client.log_text(run_id, content.decode(), name)
-        client.set_terminated(run_id)
-    return run_id
-
-
-def attach_report(workspace: Workspace, run_id: str, page: bytes) -> None:
-    with mlflow_client(workspace) as client:
-        client.log_text(run_id, page.decode(), "report.html")
+            client.log_text(run.id, content.decode(), name)
 
 
 def _flat(metrics: Metrics | None, prefix: str) -> dict[str, float | None]:
@@ -162,34 +144,3 @@ def _flat(metrics: Metrics | None, prefix: str) -> dict[str, float | None]:
         main = task_class(metrics.task).main_metric()
         flat |= {f"{prefix}_{name}_alone_{main}": value for name, value in metrics.shortcuts}
     return flat
-
-
-def _log(
-    client: "MlflowClient",
-    run_id: str,
-    parameters: Mapping[str, object],
-    series: Mapping[str, Sequence[float | None]],
-) -> None:
-    """One call for a whole run. An undefined metric is left out."""
-    from mlflow.entities import Metric, Param
-
-    now_ms = int(time.time() * 1000)
-    client.log_batch(
-        run_id,
-        params=[
-            Param(
-                name,
-                str(value[0] if isinstance(value, tuple) and len(value) == 1 else value)[
-                    :_LONGEST_PARAMETER
-                ],
-            )
-            for name, value in parameters.items()
-            if value not in (None, (), {})
-        ],
-        metrics=[
-            Metric(name, value, now_ms, step)
-            for name, values in series.items()
-            for step, value in enumerate(values)
-            if value is not None
-        ],
-    )

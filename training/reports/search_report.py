@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 
+from eigenslide.core.arrays import Array
 from eigenslide.training.evaluation.predictions import compare_folds
 from eigenslide.training.evaluation.scores import Scores, shown
 from eigenslide.training.registry.model_card import input_of
@@ -27,6 +28,7 @@ from eigenslide.training.tasks.metrics import Difference, defined
 from eigenslide.training.tasks.predictions import Predictions
 from eigenslide.training.tuning.results import LeaderboardRow, SearchResult
 
+_MAX_TICKS = 8
 _AXES = {"eigenvectors": "eigenvector count", "smoothing": "label smoothing"}
 
 
@@ -99,6 +101,7 @@ class Leaderboard:
         self._candidates = [
             self._judged(r, result.spec.rule) for r in rows if r.state == "complete"
         ]
+        self._unfailed = [row for row in rows if row.state != "failed"]
         won = result.summary.winner.configuration
         self._winner = next(c for c in self._candidates if c.row.configuration == won)
 
@@ -127,7 +130,14 @@ class Leaderboard:
     def sweeps(self) -> Iterator[Picture]:
         """The metrics against each number that the search varied."""
         by_setting: dict[str, dict[str, list[tuple[float, Candidate]]]] = defaultdict(dict)
-        for each in self._candidates:
+        shared: dict[str, Array] = {}
+        for row in self._unfailed:
+            fitted = ~np.isnan(self._result.candidates[row.configuration][:, 0, 0])
+            shared[row.aggregator] = fitted & shared.get(row.aggregator, True)
+        rule, judged = self._result.spec.rule, {c.row.configuration: c for c in self._candidates}
+        for row in self._unfailed:
+            rows = shared[row.aggregator]
+            each = judged[row.configuration] if rows.all() else self._judged(row, rule, rows)
             for name in each.row.searched:
                 if isinstance(value := each.row.settings.get(name), int | float):
                     by_setting[name].setdefault(each.row.aggregator, []).append((value, each))
@@ -135,8 +145,9 @@ class Leaderboard:
         for name in sorted(by_setting, key=lambda name: (name not in _AXES, name)):
             axis = _AXES.get(name, name)
             caption = f"{metrics} against {axis}, averaged over the other settings."
+            if not all(shared[aggregator].all() for aggregator in by_setting[name]):
+                caption += " Where some were stopped early, only the folds that all had count."
             yield chart(partial(_draw_sweep, by_setting[name]), caption, x=axis)
-        rule = self._result.spec.rule
         betas = [
             (prior.otherwise[1], self._judged(winner, replace(rule, priors=(prior,))))
             for prior in rule.priors
@@ -146,9 +157,14 @@ class Leaderboard:
             draw = partial(_draw_sweep, {winner.aggregator: betas})
             yield chart(draw, f"The winner's {metrics} against the side prior's β.", x="β")
 
-    def _judged(self, row: LeaderboardRow, rule: DecisionRule) -> Candidate:
-        task, patients = self._task, self._result.spec.validated
-        scores = self._result.candidates[row.configuration]
+    def _judged(
+        self, row: LeaderboardRow, rule: DecisionRule, rows: Array | None = None
+    ) -> Candidate:
+        """On some of the validated patients, or on all."""
+        spec, task = self._result.spec, self._task
+        rows = np.arange(len(spec.validated)) if rows is None else rows
+        patients = spec.validated.take(rows)
+        scores = self._result.candidates[row.configuration][rows]
         predictions = task.fit_decision(rule, scores, patients, patients.once()[0]).apply(
             scores, patients
         )
@@ -177,4 +193,5 @@ def _draw_sweep(points: dict[str, list[tuple[float, Candidate]]], axes: Axes) ->
             colour = COLOURS[number % len(COLOURS)]
             lines(series, axes, color=colour, linestyle=dashes, marker="o", markersize=4)
     axes.set_xticks(range(len(ticks)), [f"{tick:g}" for tick in ticks])
+    axes.locator_params("x", nbins=_MAX_TICKS)
     axes.set_ylim(min(0, axes.get_ylim()[0]), 1.02)

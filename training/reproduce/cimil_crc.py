@@ -88,7 +88,7 @@ def reproduce_cimil_crc(settings: CimilCrcSettings) -> Reproduction:
             given["features"] = tuned.features[own["aggregator"] != "cimil"]
             given["model"] = f"{name}-{model.lower()}"
             reports[model], result = search_and_register(
-                validated(TuneSettings, **given, report=False)
+                validated(TuneSettings, **given, search="grid", report=False)
             )
             results[model] = by_fold_model(result)
     notes = _notes(config, reports["CIMIL-CRC"])

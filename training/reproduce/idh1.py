@@ -30,7 +30,7 @@ from eigenslide.training.tasks.metrics import defined
 from eigenslide.training.tune import tune
 from eigenslide.training.tuning.executors import run_search
 from eigenslide.training.tuning.fits import FitCache, Trial
-from eigenslide.training.tuning.space import configurations, varied
+from eigenslide.training.tuning.space import search_space, varied
 from eigenslide.training.tuning.spec import SearchSpec, build_spec
 
 _COLUMNS = ("accuracy", "precision", "recall", "AUROC")
@@ -186,7 +186,7 @@ def _steps(
         EmbedSettings, source, features=(name,), encoder=("pixels",), tile_px=tile_px, **slides
     )
     options = values_of(settings, TuneSettings)
-    options |= {"features": name, "labels": labels} | PAPER_PATIENTS
+    options |= {"features": name, "labels": labels, "search": "grid"} | PAPER_PATIENTS
     if images:
         options |= {"target": image_table.TARGET, "positive": ("1",), "id_column": "patient_id"}
     search = validated(TuneSettings, **options)
@@ -209,9 +209,8 @@ def _checked_cohort(embedding: EmbedSettings, searches: list[TuneSettings]) -> C
     tiling = tiling_of(
         embedding, find_slides(embedding.source, embedding, tile_px=embedding.tile_px)
     )
-    configurations(
-        (), searches[0].set, {"": recipe_of(encoders_of(embedding)[0], tiling)}, cohort.task
-    )
+    recipes = {"": recipe_of(encoders_of(embedding)[0], tiling)}
+    search_space({"": ["idh1"]}, searches[0].set, recipes, cohort.task)
     return cohort
 
 
@@ -259,7 +258,7 @@ def _trial_run(
     networks = [
         c
         for search in searches
-        for c in configurations((), search.set | once, {"": recipe}, dataset.task)
+        for c in search_space({"": ["idh1"]}, search.set | once, {"": recipe}, dataset.task)[0]
     ]
     rows = []
     with track("Trying", total=len(networks), unit="networks") as meter:

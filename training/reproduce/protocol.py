@@ -93,6 +93,7 @@ class Protocol:
             aggregator=(aggregator,),
             threshold=0.5,
             bag_size="keep",
+            search="grid",
             report=False,
             model=f"{features}-{name}",
             **PAPER_PATIENTS,

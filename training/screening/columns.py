@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from eigenslide.core.arrays import Array
-from eigenslide.core.errors import InputError
+from eigenslide.core.errors import InputError, some_of
 from eigenslide.core.identifiers import IdIndex, loose_id, patient_id_of
 from eigenslide.core.tables import Table
 from eigenslide.store.feature_set import FeatureSet
@@ -23,7 +23,7 @@ from eigenslide.training.cohorts.patients import (
 )
 from eigenslide.training.cohorts.settings import TableSettings, TargetSettings
 from eigenslide.training.cohorts.slide_types import preferred_sample
-from eigenslide.training.cohorts.spellings import MAX_NUMBERED_CATEGORIES, numbers_in
+from eigenslide.training.cohorts.spellings import MAX_NUMBERED_CATEGORIES, numbers_in, value_key
 from eigenslide.training.cohorts.tables import matching, patient_table, read_tables
 from eigenslide.training.data.cohort import Cohort, read_splits
 from eigenslide.training.data.dataset import Dataset, Notes, checked_dataset
@@ -48,7 +48,7 @@ class ScreenedTable:
     """The labelled patients who have tiles, outside any test split, and their rows."""
 
     def __init__(self, features: FeatureSet, settings: ScreenSettings, notes: Notes) -> None:
-        self._settings = settings
+        self._settings, self._notes = settings, notes
         options = [c for c in (settings.hospital_column, settings.split_column) if c]
         named = [*settings.target, *filter(None, [settings.event_column]), *options]
         stored = IdIndex(
@@ -95,14 +95,18 @@ class ScreenedTable:
             )
         wanted = named or [column for column in table.columns if column not in self._not_targets]
         events = {c: settings.event_column or event_column_of(table, c) for c in wanted}
+        if pairs := [f"{c} with {event}" for c, event in events.items() if event]:
+            self._notes.add(f"screened as times to an event: {some_of(pairs)}")
         paired = set() if named else set(events.values())
         return {column: event for column, event in events.items() if column not in paired}
 
     def target(self, column: str, event_column: str | None) -> Target:
         """Raises an `InputError` that says why the column can't be used."""
-        settings = TargetSettings(
-            target=column, event_column=event_column, positive=self._settings.positive
-        )
+        held = set(map(value_key, set(self._table.table.cells(event_column or column))))
+        positive = tuple(value for value in self._settings.positive if value_key(value) in held)
+        if event_column and self._table.table.column(event_column) == column:
+            raise InputError("its times can't be their own events")
+        settings = TargetSettings(target=column, event_column=event_column, positive=positive)
         task, labels, *_ = read_labels(self._table, settings)
         if isinstance(task, Classification):
             counts = Counter(labels.values())

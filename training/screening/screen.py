@@ -25,7 +25,8 @@ from eigenslide.training.data.dataset import Dataset, Notes
 from eigenslide.training.data.splits import groups_of, leaves_hospitals_out
 from eigenslide.training.evaluation.scores import exact_interval, shown
 from eigenslide.training.evaluation.selection import MIN_JACKKNIFE_HOSPITALS, jackknife_reach
-from eigenslide.training.registry.tracking import open_experiment, record_screen
+from eigenslide.training.registry.live_run import LiveRun, live_run
+from eigenslide.training.registry.tracking import attach
 from eigenslide.training.screening.association import RidgeScreen
 from eigenslide.training.screening.columns import MIN_PATIENTS, ScreenedTable, Target
 from eigenslide.training.settings import ScreenSettings
@@ -96,14 +97,25 @@ def screen(settings: ScreenSettings) -> Screen:
             f"{features.name!r}"
         )
     table = ScreenedTable(features, settings, notes)
-    dataset, columns = table.dataset, table.columns()
+    dataset = table.dataset
     if not MIN_PATIENTS <= len(dataset) <= MAX_PATIENTS:
         raise InputError(
             f"a screen takes {MIN_PATIENTS} to {MAX_PATIENTS:,} patients, and there are "
             f"{len(dataset):,}"
         )
     patients = dataset.patients(_folds(dataset, settings))
-    experiment = open_experiment(workspace)
+    with live_run(workspace, "screen", asdict(settings)) as run:
+        return _recorded(_screen(features, table, patients, settings, notes), settings, run)
+
+
+def _screen(
+    features: FeatureSet,
+    table: ScreenedTable,
+    patients: Patients,
+    settings: ScreenSettings,
+    notes: Notes,
+) -> Screen:
+    dataset, columns = table.dataset, table.columns()
     across = leaves_hospitals_out(dataset, patients.folds)
     ridge = RidgeScreen(
         _mean_vectors(features, dataset),
@@ -126,7 +138,7 @@ def screen(settings: ScreenSettings) -> Screen:
         raise InputError(f"no column can be screened; {column!r}, for one: {reason}")
     q_values = false_discovery_control([row.p for row in rows])
     rows = [row.model_copy(update={"q": float(q)}) for row, q in zip(rows, q_values, strict=True)]
-    result = Screen(
+    return Screen(
         features=features.name,
         patients=len(dataset),
         method=f"{patients.folds.max() + 1}-fold cross-validation{' by hospital' * across}",
@@ -136,7 +148,6 @@ def screen(settings: ScreenSettings) -> Screen:
         notes=notes,
         out=settings.out,
     )
-    return _recorded(result, settings, experiment)
 
 
 def _folds(dataset: Dataset, settings: ScreenSettings) -> Array:
@@ -220,11 +231,8 @@ def _jackknife_weights(patients: Patients) -> tuple[Array, Array]:
     return first, second
 
 
-def _recorded(result: Screen, settings: ScreenSettings, experiment: str) -> Screen:
-    workspace, rows = (
-        Workspace.of(settings),
-        [[getattr(t, c) for c in COLUMNS] for t in result.targets],
-    )
+def _recorded(result: Screen, settings: ScreenSettings, run: LiveRun) -> Screen:
+    rows = [[getattr(target, column) for column in COLUMNS] for target in result.targets]
     files = {"screen.csv": csv_bytes(COLUMNS, rows)}
     if settings.out:
         write_csv(settings.out, COLUMNS, rows)
@@ -235,11 +243,14 @@ def _recorded(result: Screen, settings: ScreenSettings, experiment: str) -> Scre
         "targets": len(rows),
         "discoveries": len(result.discoveries),
     }
-    run_id, report = record_screen(workspace, experiment, asdict(settings), counts, files), None
+    attach(run, files, counts)
+    report = None
     if settings.report:
-        report = str(workspace.folder("reports") / result.features / f"screen-{run_id[:8]}.html")
+        report = str(
+            run.workspace.folder("reports") / result.features / f"screen-{run.id[:8]}.html"
+        )
         write_file(report, files["report.html"])
-    return result.model_copy(update={"run_id": run_id, "report": report})
+    return result.model_copy(update={"run_id": run.id, "report": report})
 
 
 def _page(result: Screen) -> bytes:

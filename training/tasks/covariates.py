@@ -53,10 +53,10 @@ class Covariate(Frozen):
 
     def read(self, text: str | None) -> str | float | None:
         """A value in any spelling, or None if it is missing or an unknown category."""
+        if text is not None and self.categories:
+            return next((c for c in self.categories if value_key(c) == value_key(text)), None)
         if text is None or is_missing(text):
             return None
-        if self.categories:
-            return next((c for c in self.categories if value_key(c) == value_key(text)), None)
         if (number := number_in(text)) is None:
             raise InputError(f"the model takes {self.name!r} as a number, not {text!r}")
         return number
@@ -131,6 +131,7 @@ def fit_decision(
         return task.fit_decision(rule, scores, patients, weights)
     fit = partial(task.fit_on_scores, patients=patients, weights=weights, penalty=_PENALTY)
     together = Coefficients.of(fit(scores))
+    # A score that is the same for everyone leaves the covariates to themselves.
     alone = Coefficients.of(fit(np.ones_like(scores[:, :1]) / task.n_scores))
     alone = alone.model_copy(update={"image": 0})
     each = _three_ways(task, together, alone, scores, patients)

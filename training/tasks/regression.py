@@ -27,23 +27,33 @@ class Scale(Frozen):
 
     measured: tuple[float, ...] = (0, 1)
     standard: tuple[float, ...] = (0, 1)
+    soft_floor: float = 0
+    """0 if a training value was negative."""
 
     @classmethod
     def fit(cls, values: Array) -> Self:
         """A skewed measurement goes to normal scores, so that a few patients can't rule the fit."""
         centre, spread = values.mean(), values.std()
+        floor = values[values > 0].min() / 2 if values.min() >= 0 else 0
         if abs(np.mean(((values - centre) / spread) ** 3)) <= MAX_SKEW:
-            return cls(measured=(centre, centre + spread))
+            return cls(measured=(centre, centre + spread), soft_floor=floor)
         ordered = np.sort(values)
         knots = np.unique(np.quantile(ordered, np.linspace(0, 1, _KNOTS), method="nearest"))
         ranks = sum(np.searchsorted(ordered, knots, side) for side in ("left", "right")) / 2
-        return cls(measured=tuple(knots), standard=tuple(ndtri(ranks / len(values))))
+        standard = tuple(ndtri(ranks / len(values)))
+        return cls(measured=tuple(knots), standard=standard, soft_floor=floor)
 
     def standardise(self, values: Array) -> Array:
         return _along(values, self.measured, self.standard)
 
     def restore(self, values: Array) -> Array:
-        return _along(values, self.standard, self.measured)
+        """Values under the soft floor approach zero, and still keep their order."""
+        restored = _along(values, self.standard, self.measured)
+        if not (floor := self.soft_floor):
+            return restored
+        return np.where(
+            restored < floor, floor**2 / (2 * floor - np.minimum(restored, floor)), restored
+        )
 
 
 def _along(values: Array, xs: Sequence[float], ys: Sequence[float]) -> Array:

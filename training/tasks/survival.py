@@ -11,7 +11,7 @@ import numpy as np
 from eigenslide.core.arrays import Array
 from eigenslide.core.errors import InputError, some_of
 from eigenslide.core.tables import Table
-from eigenslide.training.cohorts.events import event_column_of, read_events
+from eigenslide.training.cohorts.events import event_column_of, looks_like_follow_up, read_events
 from eigenslide.training.cohorts.patients import PatientTable, read_numbers
 from eigenslide.training.cohorts.settings import TargetSettings
 from eigenslide.training.tasks.base import (
@@ -109,13 +109,15 @@ class Survival(Task):
 
     @classmethod
     def suits(cls, table: PatientTable, settings: TargetSettings) -> bool:
-        if settings.event_column is None and (
-            event := event_column_of(table.table, settings.target)
-        ):
-            raise InputError(
-                f"column {settings.target!r} looks like a time to the event in {event!r}, and "
-                f"censored times are no measurements; pass --event-column {event}, or else --task"
-            )
+        if settings.event_column is None:
+            event = event_column_of(table.table, settings.target)
+            if event or looks_like_follow_up(settings.target):
+                raise InputError(
+                    f"column {settings.target!r} looks like a time to an event, and censored times "
+                    "are no measurements; pass --event-column "
+                    f"{event or 'with the column of events'}"
+                    ", or else --task"
+                )
         return settings.event_column is not None
 
     @classmethod
@@ -139,7 +141,8 @@ class Survival(Task):
     ) -> tuple[Self, list[str]]:
         if not any(event for _, event in labels):
             raise InputError(
-                f"no patient with a time in {target!r} has an event; check --event-column"
+                f"no patient with a time of 0 or more in {target!r} has an event; check both "
+                "columns"
             )
         return self, []
 

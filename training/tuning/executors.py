@@ -1,15 +1,18 @@
-"""Running a search's trials: on Ray, or in this process if that ends before Ray would start."""
+"""Running a search's trials: on Ray, or in this process if that ends before Ray would help."""
 
 import os
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, Protocol
 
+from joblib import cpu_count
 from threadpoolctl import threadpool_limits
 
 from eigenslide.core.errors import storage_errors
 from eigenslide.core.progress import track
 from eigenslide.pipelines.runtime.cluster import (
     connected,
+    is_connected,
     no_room,
     nodes,
     require_resources,
@@ -17,17 +20,19 @@ from eigenslide.pipelines.runtime.cluster import (
     silent_storage,
 )
 from eigenslide.store.feature_set import FeatureSet
+from eigenslide.training.aggregators.base import FIRST_NETWORK_FAMILY
 from eigenslide.training.aggregators.summaries import Summary, Tiles
-from eigenslide.training.data.bags import BagRef, Summaries
-from eigenslide.training.tuning.fits import FitCache, Fitter
+from eigenslide.training.data.bags import BagRef, Summaries, read_ahead
+from eigenslide.training.tuning.fits import FitCache
+from eigenslide.training.tuning.fitter import Fitter, grouped
 from eigenslide.training.tuning.spec import SearchInput, SearchSpec
-from eigenslide.training.tuning.strategies import Strategy, TrialQueue, strategy_of
+from eigenslide.training.tuning.strategies import TrialQueue, strategy_of
 
 DEFAULT_GPU_SHARE = 0.25
-_FIRST_NETWORK_FAMILY = 2
+RAY_START_S = 20
+"""Until its workers have their imports done."""
 _TASKS_PER_CPU = 8
-# Either of these takes one core about as long as Ray takes to start its workers.
-_MAX_LOCAL_READ_VALUES, _MAX_LOCAL_FIT_VALUES = 2**28, 2**26
+_S_PER_SUMMARISED_VALUE, _S_PER_SUMMARY = 1e-8, 1e-3
 
 
 class Executor(Protocol):
@@ -35,28 +40,37 @@ class Executor(Protocol):
         """Compute the summaries, and then fit the queue's trials until it has none left."""
 
 
-def run_search(spec: SearchSpec, cache: FitCache, executor: Executor | None = None) -> Strategy:
+def run_search(spec: SearchSpec, cache: FitCache, executor: Executor | None = None) -> None:
     """Settle every trial that the search needs. Nothing starts if earlier runs have done so."""
     queue = TrialQueue(strategy_of(spec), cache)
     if queue.pending():
-        executor = executor or (LocalExecutor() if _is_small(spec, queue) else RayExecutor())
+        executor = executor or (RayExecutor() if _needs_ray(spec, queue) else LocalExecutor())
         executor.run(spec, queue)
-    return queue.strategy
 
 
-def _is_small(spec: SearchSpec, queue: TrialQueue) -> bool:
-    if os.environ.get("RAY_ADDRESS") or spec.resources.gpus_per_fit or _has_networks(spec):
-        return False
-    inputs = spec.inputs.values()
-    width = max(each.features.recipe.fold_width for each in inputs)
-    return bool(
-        sum(e.train.sizes.sum() * e.features.recipe.width for e in inputs) <= _MAX_LOCAL_READ_VALUES
-        and queue.remaining * len(spec.train) * spec.draws * width <= _MAX_LOCAL_FIT_VALUES
-    )
+def _needs_ray(spec: SearchSpec, queue: TrialQueue) -> bool:
+    """By the whole search, so that one that is resumed goes on with the same kind of device."""
+    if os.environ.get("RAY_ADDRESS") or spec.resources.gpus_per_fit:
+        return True
+    if is_connected() and _has_networks(spec):
+        return True
+    seconds = 0.0
+    for configuration, fits in queue.strategy.planned.items():
+        sizes = spec.inputs[configuration.features].train.sizes
+        patients = len(sizes) - (spec.folds == 0).sum()
+        seconds += fits * spec.aggregator(configuration).fit_seconds(
+            patients, sizes.mean(), spec.draws
+        )
+    for each in spec.inputs.values():
+        values = each.train.sizes.mean() * each.features.recipe.fold_width
+        bags = len(each.all_bags) * spec.draws
+        seconds += bags * (_S_PER_SUMMARY + values * _S_PER_SUMMARISED_VALUE)
+    saved_share = 1 - 1 / max(2, cpu_count())
+    return seconds * saved_share > RAY_START_S
 
 
 def _has_networks(spec: SearchSpec) -> bool:
-    return spec.aggregator(spec.space[-1]).complexity[0] >= _FIRST_NETWORK_FAMILY
+    return spec.aggregator(spec.space[-1]).complexity[0] >= FIRST_NETWORK_FAMILY
 
 
 class LocalExecutor:
@@ -68,9 +82,9 @@ class LocalExecutor:
         fitter = Fitter(spec, budget_bytes=spec.resources.memory_gb * 1e9)
         with track("Fitting", total=queue.remaining, unit="fits") as meter:
             while trials := queue.pending():
-                for trial in trials:
-                    queue.cache.record(trial, fitter.fit(trial))
-                    meter.advance()
+                for group in grouped(spec, trials, slots=1):
+                    for advance in fitter.run(group):
+                        queue.record(*advance, meter)
 
 
 class RayExecutor:
@@ -123,6 +137,6 @@ def _summarise(
 ) -> Iterator[int]:
     with threadpool_limits(1), storage_errors():
         summaries = Summaries(features)
-        for bag in bags:
-            summaries.prepare([each for each in wanted if not isinstance(each, Tiles)], bag)
+        wanted = [each for each in wanted if not isinstance(each, Tiles)]
+        for _ in read_ahead(partial(summaries.prepare, wanted), bags):
             yield 1

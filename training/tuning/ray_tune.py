@@ -1,4 +1,4 @@
-"""A search as a Ray Tune experiment: a trial for each fit, on actors that are reused.
+"""A search as a Ray Tune experiment: a trial for each group of fits, on actors that are reused.
 
 Import this module only while connected to Ray. Results return to the driver, so the workers need
 the store but not the workspace.
@@ -23,7 +23,8 @@ from ray.tune.search import Searcher
 from eigenslide.core.errors import EigenslideError, JobError
 from eigenslide.core.progress import Meter, track
 from eigenslide.pipelines.runtime.cluster import silent_storage, state_of_actors
-from eigenslide.training.tuning.fits import FitCache, Fitter, Trial
+from eigenslide.training.tuning.fits import Trial
+from eigenslide.training.tuning.fitter import Fitter, grouped
 from eigenslide.training.tuning.spec import SearchSpec
 from eigenslide.training.tuning.strategies import TrialQueue
 
@@ -42,12 +43,15 @@ def run_trials(
         def setup(self, config: dict[str, Any]) -> None:
             device = "cuda" if gpus else "cpu"
             self.fitter = Fitter(ray.get(shared), budget_bytes=budget_bytes, device=device)
+            self.reset_config(config)
 
         def reset_config(self, new_config: dict[str, Any]) -> bool:
+            self.advances = self.fitter.run(new_config["group"])
             return True
 
         def step(self) -> dict[str, Any]:
-            return {"done": True, "outcome": self.fitter.fit(self.config["trial"])}
+            advance = next(self.advances, None)
+            return {"done": advance is None, "advance": advance}
 
     def waiting_for() -> str:
         return silent_storage(
@@ -71,9 +75,9 @@ def run_trials(
     ):
         tune.run(
             FitActor,
-            search_alg=_QueueSearcher(queue),
+            search_alg=_QueueSearcher(queue, slots),
             num_samples=-1,
-            callbacks=[_Recorder(queue.cache, meter)],
+            callbacks=[_Recorder(queue, meter)],
             resources_per_trial={"cpu": 1, "gpu": gpus},
             reuse_actors=True,
             max_failures=RETRIES_AFTER_A_CRASH,
@@ -84,21 +88,22 @@ def run_trials(
 
 
 class _QueueSearcher(Searcher):
-    def __init__(self, queue: TrialQueue) -> None:
+    def __init__(self, queue: TrialQueue, slots: int) -> None:
         super().__init__()
-        self._queue = queue
-        self._ready: deque[Trial] = deque()
+        self._queue, self._slots, self._settled = queue, slots, -1
+        self._ready: deque[list[Trial]] = deque()
         self._started: set[Trial] = set()
 
     def suggest(self, trial_id: str) -> Any:
-        if not self._ready:
+        cache = self._queue.cache
+        if not self._ready and self._settled != len(cache.scores):
             if not (pending := self._queue.pending()):
                 return Searcher.FINISHED
-            self._ready.extend(trial for trial in pending if trial not in self._started)
-        if not self._ready:
-            return None
-        self._started.add(self._ready[0])
-        return {"trial": self._ready.popleft()}
+            new = [trial for trial in pending if trial not in self._started]
+            self._ready.extend(grouped(cache.spec, new, slots=self._slots))
+            self._started.update(new)
+            self._settled = len(cache.scores)
+        return {"group": self._ready.popleft()} if self._ready else None
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         """The strategy reads the cache."""
@@ -108,8 +113,8 @@ class _QueueSearcher(Searcher):
 
 
 class _Recorder(tune.Callback):
-    def __init__(self, cache: FitCache, meter: Meter) -> None:
-        self._cache, self._meter = cache, meter
+    def __init__(self, queue: TrialQueue, meter: Meter) -> None:
+        self._queue, self._meter = queue, meter
 
     def on_trial_result(
         self,
@@ -120,8 +125,8 @@ class _Recorder(tune.Callback):
         **info: Any,
     ) -> None:
         # Taken out, or Tune would hold every fit's weights until the end.
-        self._cache.record(trial.config["trial"], result.pop("outcome"))
-        self._meter.advance()
+        if advance := result.pop("advance"):
+            self._queue.record(advance.fits, advance.results, self._meter)
 
     def on_trial_error(
         self, iteration: int, trials: list[TuneTrial], trial: TuneTrial, **info: Any
@@ -129,7 +134,7 @@ class _Recorder(tune.Callback):
         error = _last_error(trial)
         if isinstance(error, RayTaskError) and isinstance(error.cause, EigenslideError | OSError):
             raise error.cause
-        name = trial.config["trial"].configuration.aggregator
+        name = trial.config["group"][0].configuration.aggregator
         raise JobError(
             f"a worker failed {RETRIES_AFTER_A_CRASH + 1} times to fit {name!r}: "
             f"{_cause(error, Path(trial.error_file or os.devnull).read_text())}. "

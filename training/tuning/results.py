@@ -30,7 +30,7 @@ class LeaderboardRow(Frozen):
     settings: dict[str, Any]
     searched: tuple[str, ...]
     """The settings that the search varied, and "features" if it had several sets."""
-    state: Literal["complete", "stopped early", "failed"]
+    state: Literal["complete", "stopped early", "failed", "running"]
     reason: str = ""
     metric: str
 
@@ -89,7 +89,7 @@ class SearchResult:
     model: TrainedModel
     out_of_fold: Predictions
     candidates: Mapping[Configuration, Array]
-    """The aggregator's own out-of-fold scores, for each complete configuration."""
+    """The aggregator's own out-of-fold scores, NaN on folds that it was stopped before."""
     test: HeldOut | None = None
 
     @property

@@ -27,24 +27,22 @@ NOTABLE_HOSPITAL_GAIN = 0.15
 MIN_SHARE_OF_SMALLEST_BAG, ALWAYS_ENOUGH_TILES = 0.25, 32
 
 
-def select_best(cache: FitCache, notes: Notes, *, screening_folds: int) -> SearchResult:
-    """Early stopping saw the folds numbered below `screening_folds`."""
+def select_best(cache: FitCache, notes: Notes) -> SearchResult:
     spec, candidates = cache.spec, cache.out_of_fold()
-    _note_failures(cache, notes, fatal=not candidates)
+    _note_failures(cache, notes, fatal=all(np.isnan(own).any() for own in candidates.values()))
     choice = choose_and_estimate(
         spec.task,
         list(candidates.values()),
-        [configuration.aggregator for configuration in candidates],
+        [configuration.race for configuration in candidates],
         spec.validated,
         spec.fit_decision,
-        screening_folds=screening_folds,
         bootstrap=spec.bootstrap,
     )
     best, prior = list(candidates)[choice.winner], choice.decision.prior
     out_of_fold = choice.decision.apply(candidates[best], spec.validated)
     cv = Scores(
         **with_parts(choice.estimates, choice.gain),
-        method=_method(spec, screening_folds),
+        method=_method(spec),
         hospitals=spec.bootstrap.by_hospital(spec.task, out_of_fold),
         shortcuts=shortcuts(
             spec.task, spec.train.patients(), spec.inputs[best.features].train.sizes, prior
@@ -52,7 +50,8 @@ def select_best(cache: FitCache, notes: Notes, *, screening_folds: int) -> Searc
         bag_sizes_matched=spec.draws > 1,
     )
     _note_doubts(spec, cv, notes)
-    rows = _leaderboard(cache, dict(zip(candidates, choice.selection_scores.tolist(), strict=True)))
+    places = list(candidates)
+    rows = leaderboard(cache, {places[at]: score for at, score in choice.selection_scores.items()})
     summary = SearchSummary(
         task=spec.task.name,
         winner=Winner(
@@ -96,18 +95,26 @@ def _model(cache: FitCache, configuration: Configuration, decision: Decision) ->
     )
 
 
-def _leaderboard(
-    cache: FitCache, selection_scores: Mapping[Configuration, float]
+def leaderboard(
+    cache: FitCache, selection_scores: Mapping[Configuration, float] | None = None
 ) -> dict[Configuration, LeaderboardRow]:
-    """The complete configurations from the best, then those that stopped or failed."""
+    """The complete configurations from the best, then those that stopped or failed.
+
+    Without their scores, the search is still running.
+    """
+    stopped = "running" if selection_scores is None else "stopped early"
+    selection_scores = selection_scores or {}
     space, metric = cache.spec.space, cache.spec.task.main_metric()
     several = ("features",) * (len(cache.spec.inputs) > 1)
     searched = {
         name: (*several, *varied(space, name)) for name in {each.aggregator for each in space}
     }
     rows = {}
-    for each in sorted(cache.tried(), key=lambda each: -selection_scores.get(each, -np.inf)):
-        unfinished = "failed" if each in cache.failures else "stopped early"
+    ranked = sorted(cache.tried(), key=cache.standing, reverse=True)
+    order = [each for each in cache.tried() if each in selection_scores]
+    order.sort(key=selection_scores.__getitem__, reverse=True)
+    for each in dict.fromkeys([*order, *ranked]):
+        unfinished = "failed" if each in cache.failures else stopped
         rows[each] = LeaderboardRow.model_validate(
             {
                 **dict(each),
@@ -122,14 +129,12 @@ def _leaderboard(
     return rows
 
 
-def _method(spec: SearchSpec, screening_folds: int) -> str:
+def _method(spec: SearchSpec) -> str:
     method = "validation split" if spec.n_folds == 1 else f"{spec.n_folds}-fold cross-validation"
     if leaves_hospitals_out(spec.train, spec.folds):
         method += " by hospital"
     elif len(set(spec.train.hospitals or ())) == 1:
         method += " within one hospital"
-    if screening_folds:
-        method += f", on the {spec.n_folds - screening_folds} folds that early stopping never saw"
     return f"bias-corrected {method}"
 
 

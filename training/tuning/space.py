@@ -2,9 +2,10 @@
 
 import itertools
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from eigenslide.core.errors import InputError
 from eigenslide.store.recipe import Recipe
@@ -13,20 +14,45 @@ from eigenslide.training.aggregators.registry import DEFAULTS, Configuration, ag
 from eigenslide.training.tasks.base import Task
 
 MAX_CONFIGURATIONS = 5000
+MIN_TILES_FOR_RARE = 100
 
 
-def configurations(
-    names: Sequence[str],
+class Range(NamedTuple):
+    """Whole numbers if its ends are."""
+
+    low: float
+    high: float
+
+    @property
+    def size(self) -> float:
+        return self.high - self.low + 1 if isinstance(self.low, int) else math.inf
+
+
+class Space(NamedTuple):
+    configurations: list[Configuration]
+    """From the simplest. A range is represented by its two ends."""
+    ranges: dict[str, dict[str, Range]]
+    """By aggregator and setting."""
+
+
+def default_aggregators(recipe: Recipe, *, typical_tiles: float) -> list[str]:
+    """In a small bag no tile is rare."""
+    names = DEFAULTS[recipe.holds]
+    return [name for name in names if name != "rare" or typical_tiles >= MIN_TILES_FOR_RARE]
+
+
+def search_space(
+    searched: Mapping[str, Sequence[str]],
     chosen: Mapping[str, object],
     recipes: Mapping[str, Recipe],
     task: Task,
     *,
     across_hospitals: bool = False,
-) -> list[Configuration]:
-    """For each feature set, each aggregator's grid with `chosen` values, from the simplest."""
-    searched = {features: names or DEFAULTS[recipe.holds] for features, recipe in recipes.items()}
+    quick: bool = False,
+) -> Space:
+    """For each feature set, the grids of its `searched` aggregators, with `chosen` values."""
     kinds = {name: aggregator_class(name) for own in searched.values() for name in own}
-    grids = _grids(kinds, chosen, task, across_hospitals=across_hospitals)
+    grids = _grids(kinds, chosen, task, across_hospitals=across_hospitals, quick=quick)
     count = sum(
         math.prod(map(len, grids[name].values())) for own in searched.values() for name in own
     )
@@ -44,7 +70,22 @@ def configurations(
                 for whole in kinds[name].completed(settings, width=recipe.fold_width):
                     each = Configuration(aggregator=name, settings=asdict(whole), features=features)
                     complexities[each] = each.build(recipe.fold_width, task).complexity
-    return sorted(complexities, key=complexities.__getitem__)
+    found = sorted(complexities, key=complexities.__getitem__)
+    ranges: dict[str, dict[str, Range]] = {name: {} for name in kinds}
+    for name, grid in grids.items():
+        for setting in (key for key, values in grid.items() if isinstance(values, _Ends)):
+            ends = varied(found, name).get(setting, ())
+            if len(ends) != 2 or not all(type(end) in (int, float) for end in ends):
+                raise InputError(f"a range for {setting!r} needs two different numbers, as in 1..9")
+            ranges[name][setting] = own = Range(*sorted(ends))
+            if isinstance(own.low, int):
+                # Some settings take only multiples.
+                kinds[name].configure({setting: own.low + 1})
+    return Space(found, ranges)
+
+
+def lists_several(chosen: Mapping[str, object]) -> bool:
+    return any(len(_values(*each)) > 1 for each in chosen.items())
 
 
 def varied(configurations: Sequence[Configuration], aggregator: str) -> dict[str, list[Any]]:
@@ -78,6 +119,7 @@ def _grids(
     task: Task,
     *,
     across_hospitals: bool,
+    quick: bool,
 ) -> dict[str, dict[str, Sequence[object]]]:
     given: dict[str, dict[str, Sequence[object]]] = {name: {} for name in kinds}
     known = {name: [field.name for field in fields(kind.Settings)] for name, kind in kinds.items()}
@@ -94,13 +136,20 @@ def _grids(
         name: {
             **kinds[name].search_space(own.keys(), task),
             **(kinds[name].hospital_grid if across_hospitals else {}),
+            **(kinds[name].quick_grid if quick else {}),
             **own,
         }
         for name, own in given.items()
     }
 
 
+class _Ends(list[str]):
+    """Of a range, as typed."""
+
+
 def _values(key: str, given: object) -> Sequence[object]:
+    if isinstance(given, str) and re.fullmatch(r"[-+\d.eE\s]*\.\.[-+\d.eE\s]*", given):
+        return _Ends(part.strip() for part in given.split("..", 1))
     if isinstance(given, str):
         return [part.strip() for part in given.split(",")]
     if not isinstance(given, Sequence):

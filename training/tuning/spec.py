@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from eigenslide.training.settings import BagSize, TuneSettings
 from eigenslide.training.tasks.base import Decision, DecisionRule, Task
 from eigenslide.training.tasks.covariates import Covariate, fit_decision
 from eigenslide.training.tasks.predictions import Patients
-from eigenslide.training.tuning.space import configurations
+from eigenslide.training.tuning.space import Range, default_aggregators, lists_several, search_space
 
 SIZE_TEST_LEVEL = 0.05
 STEADY_BAG_TILES = 32
@@ -48,8 +48,7 @@ class SearchInput:
     summaries: Sequence[Summary]
     """What is computed from each bag. One PCA serves every count of eigenvectors."""
 
-    def summary_for(self, aggregator: Aggregator[Any]) -> Summary:
-        need = aggregator.summary
+    def summary_for(self, need: Summary) -> Summary:
         return next((each for each in self.summaries if each.serves(need)), need)
 
     def bag(self, patient: int, fold: int) -> BagRef:
@@ -86,9 +85,14 @@ class SearchSpec:
     folds: Array
     """The fold that each patient is held out in. A patient with `NO_FOLD` is only trained on."""
     space: Sequence[Configuration]
-    """From the simplest."""
-    max_trials: int | None
-    """None tries every configuration on every fold."""
+    """From the simplest. A range is represented by its two ends."""
+    ranges: Mapping[str, Mapping[str, Range]]
+    """By aggregator and setting."""
+    strategy: Literal["grid", "halving", "optuna"]
+    max_trials: int
+    """Of Optuna's."""
+    drops_trailing_networks: bool
+    """The user named no aggregator, so none needs to be seen through."""
     rule: DecisionRule
     covariates: Sequence[Covariate]
     seed: int
@@ -113,6 +117,17 @@ class SearchSpec:
         return self.train.patients(self.folds, self.covariates).take(self.folds != NO_FOLD)
 
     @cached_property
+    def fold_order(self) -> list[int]:
+        """From the fold whose score says the most. One of a single class says nothing."""
+
+        def evidence(fold: int) -> int:
+            own, task = self.validated.take(self.validated.folds == fold), self.task
+            best = task.main_score(task.ideal_scores(own.targets)[:, None], own, own.once())
+            return 0 if np.isnan(best[0]) else task.sample_size(task.main_metric(), own)
+
+        return sorted(range(self.n_folds), key=evidence, reverse=True)
+
+    @cached_property
     def draws(self) -> int:
         drawn = (bag.draws for each in self.inputs.values() for bag in each.bags)
         return max(len(draws.sizes) if draws else 1 for draws in drawn)
@@ -120,6 +135,17 @@ class SearchSpec:
     def aggregator(self, configuration: Configuration) -> Aggregator[Any]:
         recipe = self.inputs[configuration.features].features.recipe
         return configuration.build(recipe.fold_width, self.task)
+
+    def complexity(self, configuration: Configuration) -> tuple[object, ...]:
+        """Sorts from the simplest, and then as listed."""
+        if configuration not in self._complexities:
+            own = self.aggregator(configuration).complexity
+            self._complexities[configuration] = own, len(self.space), repr(configuration)
+        return self._complexities[configuration]
+
+    @cached_property
+    def _complexities(self) -> dict[Configuration, tuple[object, ...]]:
+        return {c: (self.aggregator(c).complexity, i, "") for i, c in enumerate(self.space)}
 
     def fit_decision(self, scores: Array, patients: Patients, weights: Array) -> Decision:
         return fit_decision(self.task, self.rule, self.covariates, scores, patients, weights)
@@ -134,16 +160,22 @@ def build_spec(settings: TuneSettings, notes: Notes) -> tuple[SearchSpec, dict[s
     train, task = next(iter(trains.values())), cohort.task
     travels = settings.hospital_folds is not False and len(set(train.hospitals or ())) > 1
     recipes = {name: features.recipe for name, features in sets.items()}
-    space = configurations(
-        settings.aggregator, settings.set, recipes, task, across_hospitals=travels
+    searched = {
+        name: settings.aggregator
+        or default_aggregators(recipes[name], typical_tiles=float(np.median(each.sizes)))
+        for name, each in trains.items()
+    }
+    quick = not settings.aggregator and settings.search != "grid"
+    space, ranges = search_space(
+        searched, settings.set, recipes, task, across_hospitals=travels, quick=quick
     )
     fixed = _is_fixed_protocol(settings, recipes[space[0].features], space, train)
     bag_size = "keep" if fixed else settings.bag_size
     bags = _bags(trains, folds, bag_size, settings.seed, notes)
     inputs = {}
     for name, features in sets.items():
-        own = (each for each in space if each.features == name)
-        served = merge(each.build(features.recipe.fold_width, task).summary for each in own)
+        own = [c.build(features.recipe.fold_width, task) for c in space if c.features == name]
+        served = merge(filter(None, (s for a in own for s in (a.summary, a.warm_up_summary))))
         summaries = list(dict.fromkeys(served.values()))
         inputs[name] = SearchInput(features, trains[name], bags[name], folds, summaries)
     spec = SearchSpec(
@@ -154,7 +186,10 @@ def build_spec(settings: TuneSettings, notes: Notes) -> tuple[SearchSpec, dict[s
         bag_size=bag_size,
         folds=folds,
         space=space,
-        max_trials=settings.trials if settings.search == "optuna" else None,
+        ranges=ranges,
+        strategy=_strategy(settings, has_ranges=any(ranges.values())),
+        max_trials=settings.trials,
+        drops_trailing_networks=quick and settings.search == "auto" and not any(ranges.values()),
         rule=task.decision_rule(settings, train.clinical or ()),
         covariates=[Covariate.fit(*each) for each in train.covariates.items()],
         seed=settings.seed,
@@ -162,6 +197,15 @@ def build_spec(settings: TuneSettings, notes: Notes) -> tuple[SearchSpec, dict[s
         resources=Resources(settings.gpus_per_fit, settings.memory_gb),
     )
     return spec, tests
+
+
+def _strategy(settings: TuneSettings, *, has_ranges: bool) -> Literal["grid", "halving", "optuna"]:
+    """Values that the user lists are there to be compared, so each gets every fold."""
+    if has_ranges and settings.search == "grid":
+        raise InputError("a grid can't hold a range; list its values, or omit --search grid")
+    if settings.search != "auto":
+        return settings.search
+    return "optuna" if has_ranges else "grid" if lists_several(settings.set) else "halving"
 
 
 def _divided(

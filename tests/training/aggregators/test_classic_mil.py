@@ -1,11 +1,13 @@
 """Attention MIL on a public benchmark."""
 
 import numpy as np
+import pytest
 from tuning_cohorts import search_here, write_cohort
 
 from eigenslide.store import Recipe
 
 
+@pytest.mark.slow
 def test_attention_finds_the_musks(real_data, tmp_path):
     rows = np.loadtxt(real_data / "classic-mil/musk1.csv", delimiter=",")
     molecules = [rows[rows[:, 1] == bag] for bag in np.unique(rows[:, 1])]

@@ -50,7 +50,8 @@ def test_learns_a_planted_signal(name, n_classes):
         assert roc_auc_score(labels == label, probabilities[:, label]) > 0.9
 
 
-@every
+# These tiles are too common for `rare`, whose scores test_rare.py checks.
+@pytest.mark.parametrize("name", sorted(ON_VECTORS - {"constant", "rare"}))
 @class_counts
 def test_tile_scores_find_the_planted_tiles(name, n_classes):
     model = trained(name, n_classes)

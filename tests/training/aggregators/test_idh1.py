@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 from planted_bags import classes
 from sklearn.metrics import roc_auc_score
+from tuning_cohorts import configurations
 
 from eigenslide.core.errors import InputError
 from eigenslide.store import Recipe
@@ -17,7 +18,6 @@ from eigenslide.training.aggregators.idh1 import (
     cut,
     smallest_patch_px,
 )
-from eigenslide.training.tuning.space import configurations
 
 pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("one_thread")]
 poolings = pytest.mark.parametrize("pooling", ["mean", "max"])

@@ -86,7 +86,7 @@ def test_test_labels_do_not_choose_the_positive_class(read):
         (labelled("MSI", "MSS", "equivocal"), {"positive": "MSI"}, "--negative"),
         (labelled("a", "b"), {"positive": "z"}, "no value 'z'; it has 'a', 'b'"),
         (labelled("a", "a"), {}, "only the class 'a'"),
-        (labelled(*range(30)), {}, "measurements"),
+        (labelled(*range(30)), {"task": "classification"}, "measurements"),
         ("id,y / P1,a / P2,b / P1,b", {}, "'P1'.*'a' on line 2 and 'b' on line 4"),
         ("id,y / 1,a / 2,b / 1,c", {"positive": "a", "negative": "b"}, "conflicting"),
         ("id,y / 1,a / 2,b / 1,c", {"relabel": "c="}, "conflicting"),
@@ -143,7 +143,7 @@ def test_sites_give_sides(side, sites):
 
 def test_clinical_values_are_found_under_the_stores_spelling(tmp_path):
     (tmp_path / "t.csv").write_text("patient,site\np1.svs,cecum\n007,rectum\nP3,NA\n")
-    values = read_clinical(str(tmp_path / "t.csv"), column="Site", sides=True)
+    (values,) = read_clinical(str(tmp_path / "t.csv"), ["Site"], sides=True)
     assert (values["P1"], values["007"], values["P3"]) == ("right", "left", None)
     assert "7" not in values
 
@@ -175,6 +175,6 @@ def test_published_tables(real_data, name, options, counts):
 
 def test_published_sites_give_the_published_sides(real_data):
     uri = str(real_data / "crc-scores" / "patients.csv")
-    sides = read_clinical(uri, column="side", sides=True)
+    (sides,) = read_clinical(uri, ["side"], sides=True)
     assert set(sides.values()) == {"left", "right", None}
-    assert read_clinical(uri, column="anatomic_site", sides=True) == sides
+    assert read_clinical(uri, ["anatomic_site"], sides=True) == [sides]

@@ -119,9 +119,8 @@ def test_a_purge_leaves_a_whole_study_working_and_without_the_patient(
     assert eigenslide.embed(slides, **embedding).erased == []
 
 
-@pytest.mark.parametrize(
-    "prefix", ["", *(pytest.param(prefix, marks=pytest.mark.slow) for prefix in ("p", "=p"))]
-)
+@pytest.mark.parametrize("prefix", ["", "p", "=p"])
+@pytest.mark.slow
 def test_patients_with_similar_ids_stay_in_every_table(tmp_path, prefix):
     ids = [f"{prefix}{number}" for number in range(1, 25)]
     options = write_cohort(tmp_path, shifted_bags(LABELS, 5, shift=2), LABELS, ids=ids)

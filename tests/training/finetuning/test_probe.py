@@ -27,6 +27,7 @@ def test_a_probe_finds_a_signal_and_mag_is_tuned_in_its_folds(probed):
     assert min(summary.cv.auroc, summary.test.auroc) > 0.85
 
 
+@pytest.mark.slow
 def test_a_probe_that_memorises_its_patients_scores_chance(tmp_path):
     rng, labels = np.random.default_rng(0), np.arange(120) % 2
     bags = [rng.normal(size=400) + rng.normal(0, 0.1, (3, 400)) for _ in labels]

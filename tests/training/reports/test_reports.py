@@ -65,6 +65,7 @@ def test_a_search_report_leads_with_the_estimate_and_shows_markup_as_text(tmp_pa
         assert b"Out of fold" in roc
 
 
+@pytest.mark.slow
 def test_three_classes_get_a_curve_each(tmp_path):
     labels = np.arange(45) % 3
     split = ["train"] * 33 + ["test"] * 12

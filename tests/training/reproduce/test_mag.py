@@ -41,6 +41,7 @@ def test_one_networks_row_matches_the_paper(scores, tmp_path):
     assert (round(priors[2]["accuracy"], 2), round(priors[2]["kappa"], 2)) == (0.7, 0.4)
 
 
+@pytest.mark.slow
 def test_tune_alone_matches_the_paper_and_compares_models(scores, tmp_path):
     eigenslide.import_features(scores / "dpn131.parquet", features="dpn", workspace=tmp_path)
     cohort = {"features": "dpn", "labels": scores / "patients.csv", "target": "msi"}

@@ -45,6 +45,7 @@ def test_learns_from_a_few_real_nuclei_and_scores_raw_tiles(real_data, ray_sessi
     assert raw.predictions == stored.predictions
 
 
+@pytest.mark.slow
 def test_three_regions_are_stored_exactly_and_are_too_few(real_data, ray_session, tmp_path):
     labels = tmp_path / "labels.csv"
     labels.write_text(

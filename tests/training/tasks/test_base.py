@@ -33,6 +33,7 @@ def cohort(tmp_path, monkeypatch):
     return cohort | {"split_column": "split"}
 
 
+@pytest.mark.slow
 def test_from_search_to_server(cohort, tmp_path):
     import mlflow.pyfunc
 

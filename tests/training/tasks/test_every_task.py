@@ -44,6 +44,7 @@ def test_a_loss_and_its_gradient_agree(task, targets):
 
 
 @every_task
+@pytest.mark.slow
 def test_shuffled_outcomes_score_as_chance(tmp_path, task):
     found = [
         search_here(
@@ -92,6 +93,7 @@ def test_an_aggregator_learns_it(tmp_path, task, name):
 
 
 @new_tasks
+@pytest.mark.slow
 def test_cimil_learns_it_from_the_direction_in_which_tiles_spread(tmp_path, task):
     from outcome_cohorts import outcomes
 
@@ -138,6 +140,9 @@ def test_it_goes_through_every_command(tmp_path, task):
     )
     cohort.pop("event_column", None)
     assert eigenslide.evaluate(model, **cohort, bootstraps=50).values() == found.test.values()
+    if task == "survival":
+        with pytest.raises(InputError, match="--event-column with the events of 'burden'"):
+            eigenslide.evaluate(model, **cohort | {"target": "burden", "event_column": None})
 
     out, table = (
         tmp_path / "out.csv",

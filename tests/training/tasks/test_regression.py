@@ -45,6 +45,7 @@ def test_a_scale_keeps_the_order_and_can_be_undone(seed, zeros):
     values = np.append(np.exp(2 * rng.normal(size=200)) * (rng.random(200) >= zeros), 1e3)
     scale, probes = Scale.fit(values), np.linspace(-10, 2 * values.max(), 50)
     assert (np.diff(scale.standardise(probes)) > 0).all()
+    probes = probes[probes >= scale.soft_floor]
     assert scale.restore(scale.standardise(probes)) == pytest.approx(probes)
     assert np.abs(scale.standardise(values)).max() < 4
 
@@ -53,3 +54,10 @@ def test_a_scale_keeps_the_order_and_can_be_undone(seed, zeros):
 def test_two_values_make_two_strata_however_they_are_tied(ones):
     values = (np.arange(100) < ones).astype(float)
     assert Regression().strata(values).codes.tolist() == values.tolist()
+
+
+def test_a_measurement_that_is_never_negative_is_never_predicted_so():
+    scale = Scale.fit(np.append(np.zeros(80), np.arange(1.0, 21)))
+    restored = scale.restore(np.linspace(-9, 3, 50))
+    assert restored.min() > 0
+    assert (np.diff(restored) > 0).all()

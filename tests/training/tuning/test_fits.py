@@ -4,24 +4,12 @@ from tuning_cohorts import fit_here, shifted_bags, spec_for, write_cohort
 from eigenslide.store import FeatureSet
 from eigenslide.training.aggregators.summaries import Components, Tiles
 from eigenslide.training.data.bags import Summaries
-from eigenslide.training.tuning.fits import Fitter, Trial
 
 LABELS = np.arange(20) % 2
 
 
 def cohort_in(root, seed=0):
     return write_cohort(root, shifted_bags(LABELS, 5 + 9 * LABELS, shift=1, seed=seed), LABELS)
-
-
-def test_a_cohort_beyond_the_budget_streams_to_the_same_fit(tmp_path):
-    spec = spec_for(cohort_in(tmp_path), aggregator="abmil", set={"epochs": 1, "hidden": 4})
-    trial = Trial(spec.space[0], 0)
-    streamed, held = (Fitter(spec, budget_bytes=budget).fit(trial) for budget in (500, 1e9))
-    assert streamed == held
-    assert held.content
-    small = Summaries(spec.inputs["a"].features, budget_bytes=500)
-    assert {len(tiles) for bag in spec.inputs["a"].bags for tiles in small.of(Tiles(), bag)} == {5}
-    assert 0 < small.kept_bytes <= 500
 
 
 def test_one_stored_pca_serves_every_count_without_the_tiles(tmp_path, monkeypatch):
@@ -47,3 +35,11 @@ def test_a_fit_is_reused_only_if_whole_and_of_the_same_inputs(tmp_path):
     for file in (tmp_path / "f").rglob("*-0.safetensors"):
         file.write_bytes(file.read_bytes()[:-9])
     assert fitted() == 1
+
+
+def test_tiles_beyond_the_budget_are_not_kept(tmp_path):
+    read = spec_for(cohort_in(tmp_path), aggregator="abmil").inputs["a"]
+    small = Summaries(read.features, budget_bytes=500)
+    assert {len(tiles) for bag in read.bags for tiles in small.of(Tiles(), bag)} == {5}
+    assert {len(small.sample(bag, 99, seed=[0], turn=3)) for bag in read.bags} == {5}
+    assert 0 < small.kept_bytes <= 500

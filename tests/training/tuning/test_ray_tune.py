@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from command_line import run_json
-from tuning_cohorts import shifted_bags, write_cohort
+from tuning_cohorts import fit_here, search_here, shifted_bags, spec_for, write_cohort
 
 from eigenslide import tune
 from eigenslide.core.errors import InputError, JobError
@@ -22,7 +22,7 @@ def search(tmp_path_factory, ray_session):
 
 def test_a_worker_that_ray_stops_for_memory_is_called_so(tmp_path):
     cohort = write_cohort(tmp_path, shifted_bags(LABELS, 5, shift=1), LABELS)
-    options = cohort | {"model": "m", "aggregator": "abmil", "folds": 2}
+    options = cohort | {"model": "m", "aggregator": "odd_aggregators:Odd", "folds": 2}
     flags = [f"--{name}={value}" for name, value in options.items()]
     no_room = {"RAY_memory_usage_threshold": "0.001", "RAY_min_memory_free_bytes": "-1"}
     result = run_json("tune", *flags, cwd=tmp_path, env=no_room, status=3)
@@ -38,3 +38,17 @@ def test_a_worker_that_exits_is_not_called_out_of_memory(search):
     with pytest.raises(JobError, match="its process ended without an error") as failure:
         search("die")
     assert "memory" not in str(failure.value)
+
+
+@pytest.mark.usefixtures("ray_session")
+def test_networks_give_the_same_result_on_ray_here_and_after_a_kill(tmp_path):
+    cohort = write_cohort(tmp_path, shifted_bags(LABELS, 200, shift=0.1), LABELS)
+    small = {"epochs": 2, "hidden": 4, "tiles_per_step": 150}
+    cohort |= {"aggregator": ("abmil", "anchored"), "set": small, "store": tmp_path / "store"}
+    _, here, _ = search_here(cohort, workspace=tmp_path / "here")
+    fit_here(spec_for(cohort), tmp_path / "killed", most=5, pick=-1)
+    for name, reused in (("ray", 0), ("killed", 5)):
+        options = cohort | {"workspace": tmp_path / name}
+        found = tune(**options, model="m", bootstraps=100, report=False)
+        assert (found.winner, found.cv, found.fits_reused) == (here.winner, here.cv, reused)
+        assert found.leaderboard == here.leaderboard

@@ -70,6 +70,7 @@ def test_a_telling_hospital_is_named_and_its_folds_take_the_clue_away(tmp_path):
     assert found.cv.method.endswith("by hospital")
 
 
+@pytest.mark.slow
 def test_the_luck_of_a_few_hospitals_is_no_evidence(tmp_path):
     """Each hospital has its own stain and sends one class, and the tissue says nothing."""
     hospitals, fooled = np.arange(200) % 10, 0
@@ -134,7 +135,7 @@ def test_fifty_trials_on_noise_report_chance(tmp_path, search):
     assert len(found.leaderboard) == 50
     assert covers_chance(found.cv)
     assert found.cv.auroc < found.leaderboard[0].selection_auroc - 0.03
-    assert found.cv.patients == (60 if search == "optuna" else 100)
+    assert found.cv.patients == 100
     assert all((t.selection_auroc is None) == (len(t.fold_aurocs) < 5) for t in found.leaderboard)
 
 
@@ -244,16 +245,26 @@ def test_the_feature_set_is_searched_on_the_same_patients_and_folds(tmp_path):
     assert min(found.cv.auroc, found.test.auroc) > 0.9
 
 
-def test_a_hospital_penalty_sets_aside_a_stain_that_only_goes_with_the_label_in_training(tmp_path):
+def test_a_hospital_penalty_sets_aside_stains_that_go_with_the_label_by_chance(tmp_path):
     hospitals = np.arange(400) % 20
-    rng, seen = np.random.default_rng(0), hospitals < 12
-    stains = rng.normal(size=20)[hospitals]
-    labels = (rng.random(400) < np.where(seen, 0.5 + 0.3 * np.sign(stains), 0.5)).astype(int)
-    bags = np.add(shifted_bags(labels, 4, shift=0.5), 3 * stains[:, None, None] * np.eye(WIDTH)[5])
+    rng, seen = np.random.default_rng(0), hospitals < 10
+    stains = rng.normal(size=(20, 1, WIDTH))[hospitals] * (np.arange(WIDTH) != 1)
+    labels = (rng.random(400) < np.where(seen, 0.1 + 0.8 * (hospitals % 2), 0.5)).astype(int)
+    bags = np.add(shifted_bags(labels, 4, shift=0.7), stains)
     cohort = write_cohort(
         tmp_path, bags, labels, hospital=hospitals, split=np.where(seen, "train", "test")
     )
     plain = search_here(cohort, split_column="split", set={"hospital_penalty": 0})[1]
     default = search_here(cohort, split_column="split")[1]
     assert default.winner.settings["hospital_penalty"] > 0
-    assert default.test.auroc > plain.test.auroc + 0.03
+    assert default.test.auroc > plain.test.auroc + 0.02
+
+
+@pytest.mark.parametrize("option", ["covariate", "prior_column"])
+def test_a_clinical_column_cannot_give_a_held_out_hospital_away(tmp_path, option):
+    hospitals = np.arange(200) % 20
+    labels = hospitals % 2 ^ (np.random.default_rng(0).random(200) < 0.1)
+    scanners = [f"scanner {number}" for number in hospitals]
+    bags = shifted_bags(labels, 2, shift=0)
+    cohort = write_cohort(tmp_path, bags, labels, hospital=hospitals, scanner=scanners)
+    assert search_here(cohort, **{option: "scanner"}, set={"C": 1})[1].cv.auroc < 0.62

@@ -1,11 +1,10 @@
 import numpy as np
 import pytest
 from planted_bags import classes
-from tuning_cohorts import RECIPE, tune_here, write_cohort
+from tuning_cohorts import RECIPE, configurations, tune_here, write_cohort
 
 from eigenslide.core.errors import InputError
 from eigenslide.store import Recipe
-from eigenslide.training.tuning.space import configurations
 
 
 def test_set_fixes_or_searches_a_setting_wherever_it_exists():
