@@ -52,7 +52,10 @@ def linear_scores(task, rows, targets, new_rows, penalty: float) -> np.ndarray:
     rows, new_rows = scaler.transform(rows), scaler.transform(new_rows)
     if task.name == "classification":
         model = LogisticRegression(C=1 / penalty, class_weight="balanced", max_iter=1000)
-        return model.fit(rows, targets).predict_proba(new_rows)
+        model.fit(rows, targets)
+        probabilities = np.zeros((len(new_rows), task.n_scores))
+        probabilities[:, model.classes_] = model.predict_proba(new_rows)
+        return probabilities
     if task.name == "regression":
         ranks = norm.ppf((rankdata(targets) - 0.5) / len(targets))
         return Ridge(penalty).fit(rows, ranks).predict(new_rows)[:, None]

@@ -1,6 +1,7 @@
 """The commands in this process, with their displays, on a small and quick form of the demo."""
 
 import json
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -98,9 +99,12 @@ def test_a_table_is_screened_tuned_on_and_evaluated(tmp_path):
 
     assert "predicts 1 of 1 target" in shows("screen --no-report")
     quick = "--target y --bootstraps 50"
-    assert "models:/m@champion" in shows(f"tune --model m --aggregator mean --no-report {quick}")
-    assert "AUROC 1.00" in shows(f"evaluate models:/m@champion {quick}")
-    assert "can't take regression" in shows("finetune . --target y --task regression", status=2)
+    tuned = shows(f"tune --model m --aggregator mean --no-report {quick}")
+    assert "models:/m@champion" in tuned
+    tested = re.search(r"AUROC 0\.9\d \S+", shows(f"evaluate models:/m@champion {quick}"))[0]
+    assert tested.removeprefix("AUROC") in tuned
+    unfit = "finetune . --encoder resnet18 --target y --task regression"
+    assert "can't take regression" in shows(unfit, status=2)
 
 
 def test_a_paper_is_reproduced_from_tile_scores(tmp_path):
