@@ -92,7 +92,7 @@ class Cimil(EigenvectorAggregator[EigenvectorSettings]):
     name = "cimil"
     Settings = EigenvectorSettings
     grid: ClassVar = {"eigenvectors": (4, 16, 90), "smoothing": (0.01, 0.03)}
-    quick_grid: ClassVar = _QUICK
+    quick_grid: ClassVar = {**_QUICK, "eigenvectors": (8, 90)}
 
     def scaling(self, bags: Bags, rng: np.random.Generator) -> tuple[Array, Array]:
         """None: the paper takes the unit vectors as they are."""

@@ -21,16 +21,19 @@ Precision = Literal["auto", "fp32"]
 
 # With fewer rows, casting the weights costs about what the faster products save.
 _MIN_BF16_ROWS = 32
+# A bf16 kernel is compiled for each new shape, which outlasts the product of a small bag.
+_MIN_BF16_VALUES = 2**16
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Rate = Annotated[float, Field(gt=0, le=1)]
 Units = Annotated[int, Field(ge=1, le=8192)]
 
 
-def step_dtype(precision: Precision, device: torch.device, n_rows: int) -> torch.dtype:
-    """The type in which to train on `n_rows` rows."""
-    mixed = precision == "auto" and n_rows >= _MIN_BF16_ROWS and has_native_bf16(device)
-    return torch.bfloat16 if mixed else torch.float32
+def in_step_precision(rows: Tensor, precision: Precision) -> Tensor:
+    """A bag's rows, in the type in which to train on them."""
+    is_large = len(rows) >= _MIN_BF16_ROWS and rows.numel() >= _MIN_BF16_VALUES
+    mixed = precision == "auto" and is_large and has_native_bf16(rows.device)
+    return rows.to(torch.bfloat16) if mixed else rows
 
 
 @cache

@@ -15,7 +15,7 @@ from eigenslide.training.aggregators.fitting import (
     Fitting,
     RandomStream,
     TrainingSettings,
-    step_dtype,
+    in_step_precision,
 )
 from eigenslide.training.aggregators.network import Blocks, Network
 
@@ -50,7 +50,7 @@ class NeuralAggregator(Aggregator[S]):
     def training_rows(self, summary: Array, rng: np.random.Generator) -> Tensor:
         """The network's input for one step."""
         (rows,) = self.all_rows(summary)
-        return rows.to(step_dtype(self.settings.precision, self.device, len(rows)))
+        return in_step_precision(rows, self.settings.precision)
 
     @abstractmethod
     def rows_per_bag(self, tiles: float) -> float:

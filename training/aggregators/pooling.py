@@ -80,13 +80,12 @@ class _Pooling(Aggregator[PoolingSettings]):
         return (1, 1, abs(math.log(inverse / PoolingSettings().C)), inverse)
 
     def fit(self, bags: Bags, labels: Array, *, seed: int, device: str = "cpu") -> None:
-        from sklearn.preprocessing import StandardScaler
-
         rows, targets, weights = as_table(bags, labels, self.task.weights(labels))
         centre, variance = np.empty(self.width), np.empty(self.width)
+        shares = weights / weights.sum()
         for columns in blocks(self.width, values_each=len(rows)):
-            moments = StandardScaler().fit(rows[:, columns], sample_weight=weights)
-            centre[columns], variance[columns] = moments.mean_, moments.var_
+            centre[columns] = shares @ rows[:, columns]
+            variance[columns] = shares @ np.square(rows[:, columns] - centre[columns])
         scale = usable_scale(centre, variance)
         rows -= centre
         rows /= scale

@@ -10,7 +10,12 @@ from torch import Tensor
 from eigenslide.core.arrays import Array, canonical_order, mean_tile
 from eigenslide.core.settings import settings
 from eigenslide.training.aggregators.base import Bags
-from eigenslide.training.aggregators.fitting import Fitting, TrainingSettings, Units, step_dtype
+from eigenslide.training.aggregators.fitting import (
+    Fitting,
+    TrainingSettings,
+    Units,
+    in_step_precision,
+)
 from eigenslide.training.aggregators.network import Blocks, each
 from eigenslide.training.aggregators.neural import SMALL_BAG_ROWS, NeuralAggregator
 from eigenslide.training.aggregators.pooling import tile_scaling
@@ -110,7 +115,7 @@ class TileAggregator(NeuralAggregator[S]):
             rows.sub_(rows.new_full((len(rows),), 1 / len(rows)) @ rows).div_(self.scale)
         else:
             rows = self.standardise(rows)
-        return rows.to(step_dtype(self.settings.precision, self.device, len(rows)))
+        return in_step_precision(rows, self.settings.precision)
 
     def all_rows(self, summary: Array) -> Blocks[Tensor]:
         return self._blocks(summary, self._deal(summary))

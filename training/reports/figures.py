@@ -68,6 +68,7 @@ def _map(points: Array, labels: Array, classes: Sequence[str], caption: str, see
         perplexity=min(30, len(points) / 4),
         init="pca" if len(vectors) > 1 else "random",
         max_iter=_ITERATIONS,
+        angle=0.8,
         random_state=seed,
     ).fit_transform(reduced)
 

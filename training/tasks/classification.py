@@ -151,11 +151,12 @@ class Classification(Task):
 
     def loss(self, outputs: Array, targets: Array, weights: Array) -> tuple[float, Array]:
         """Cross-entropy."""
-        logits = self.for_each_score(outputs)
-        logits = logits - logits.max(axis=1, keepdims=True)
-        logs = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
-        errors = weights[:, None] * (np.exp(logs) - targets)
-        return -float(weights @ (targets * logs).sum(axis=1)), errors[:, -self.n_outputs :]
+        # Classes come first, as NumPy is slow along a short last axis.
+        logits = np.array(self.for_each_score(outputs).T, order="C")
+        logits -= logits.max(axis=0)
+        logs = logits - np.log(np.exp(logits).sum(axis=0))
+        errors = weights * (np.exp(logs) - targets.T)
+        return -float((logs * targets.T).sum(axis=0) @ weights), errors[-self.n_outputs :].T
 
     def scores(self, outputs: Array) -> Array:
         # Double precision keeps confident patients apart, where fp32 would tie them at 1.

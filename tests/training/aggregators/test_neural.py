@@ -32,6 +32,7 @@ def test_learns_in_emulated_bf16(name, monkeypatch):
     bags, labels, _ = planted_cohort(small(name), 24, seed=0)
     monkeypatch.setattr(fitting, "has_native_bf16", lambda device: True)
     monkeypatch.setattr(fitting, "_MIN_BF16_ROWS", 1)
+    monkeypatch.setattr(fitting, "_MIN_BF16_VALUES", 1)
     mixed, plain = (fit(small(name, epochs=4, precision=p), bags, labels) for p in ("auto", "fp32"))
     summaries = summarise(mixed, bags)
     assert not np.array_equal(mixed.predict(summaries), plain.predict(summaries))
