@@ -37,13 +37,17 @@ PENALTIES = np.geomspace(1, 1e5, 11)
 
 
 def hold_out_hospitals(cohort, seed: int) -> np.ndarray:
-    """A third of them, with 20 to 45% of the patients and enough of each kind on both sides."""
+    """A third of them, with 20 to 45% of the patients and enough of each kind on both sides.
+
+    Every kind is left in two hospitals or more, as `tune` refuses a class from a single one.
+    """
     rng, hospitals = np.random.default_rng(seed), np.array(cohort.hospitals)
     while True:
         names = rng.permutation(np.unique(hospitals))
         held_out = np.isin(hospitals, names[: len(names) // 3])
         fewest = min(cohort.strata.counts(rows).min() for rows in (held_out, ~held_out))
-        if 0.2 < held_out.mean() < 0.45 and fewest >= 8:
+        sources = pd.Series(hospitals[~held_out]).groupby(cohort.strata.codes[~held_out]).nunique()
+        if 0.2 < held_out.mean() < 0.45 and fewest >= 8 and sources.min() >= 2:
             return held_out
 
 

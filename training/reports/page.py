@@ -114,8 +114,12 @@ def picture_of(wanted: Chart) -> Picture:
             axes.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
         if wanted.log:
             smallest = min(xs[xs > 0].min() for xs, _ in wanted.lines.values())
-            axes.set_xscale("symlog", linthresh=smallest)
-            axes.set_yscale("symlog", linthresh=smallest)
+            linear_below = 10 ** np.floor(np.log10(smallest))
+            axes.set_xscale("symlog", linthresh=linear_below)
+            axes.set_yscale("symlog", linthresh=linear_below)
+            # The scale's own labels are formulas, which these charts show as plain text.
+            axes.xaxis.set_major_formatter("{x:g}")
+            axes.yaxis.set_major_formatter("{x:g}")
         if wanted.diagonal:
             ends = (
                 [0, 1]

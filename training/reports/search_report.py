@@ -72,7 +72,11 @@ def _against_shortcuts(cv: Scores) -> list[tuple[str, float | None, bool]]:
         for title, part in cv.parts().items()
         if part is not cv
     ]
-    alone = [(f"{name.replace('_', ' ').capitalize()} alone", v, False) for name, v in cv.shortcuts]
+    alone = [
+        (f"{name.replace('_', ' ').capitalize()} alone", score, False)
+        for name, score in cv.shortcuts
+        if score is not None or name != "prior"
+    ]
     return [("This model", cv.main, True), *image, *alone]
 
 

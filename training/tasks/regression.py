@@ -84,7 +84,6 @@ class Regression(Task):
     }
     chance = 0
     hospital_metrics = ("mae",)
-    leaderboard_metrics = ("pearson", "r2")
     answer_fields = {"prediction": float, "image_prediction": float}
     decision_class = RegressionDecision
 

@@ -11,6 +11,8 @@ from eigenslide.core.settings import Workspace
 from eigenslide.store import FeatureStore, SlideRecord
 from eigenslide.training.registry.client import mlflow_client
 from eigenslide.training.reports.cohort_report import outliers
+from eigenslide.training.reports.page import picture_of
+from eigenslide.training.tasks.base import Chart
 from eigenslide.training.tasks.metrics import auroc, roc_within
 
 MARKUP = "<b>x</b>"
@@ -120,3 +122,11 @@ def test_the_roc_curves_area_is_the_auroc_within_folds():
     x, y = roc_within(truth, scores, folds)
     within = auroc(scores[:, None], truth, np.ones((1, 90)), folds)[0]
     assert np.trapezoid(y, x) == pytest.approx(within, abs=1e-6)
+
+
+def test_a_logarithmic_chart_is_labelled_with_plain_numbers():
+    values = np.array([0, 0.3, 20, 400])
+    wanted = Chart("Burden", "Observed", "Predicted", {"all": (values, values)}, "points", log=True)
+    drawn = b64decode(picture_of(wanted).uri.partition(",")[2]).decode()
+    assert drawn.count(">100<") == 2
+    assert "$" not in drawn
