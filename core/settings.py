@@ -14,17 +14,13 @@ from functools import wraps
 from inspect import Parameter, Signature
 from pathlib import Path
 from types import NoneType
-from typing import Annotated, Any, ParamSpec, Self, TypeVar, dataclass_transform, get_args
+from typing import Annotated, Any, Self, dataclass_transform, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic.dataclasses import dataclass
 from pydantic.fields import FieldInfo
 
 from eigenslide.core.errors import InputError, storage_errors
-
-P = ParamSpec("P")
-S = TypeVar("S")
-R = TypeVar("R")
 
 _MAX_PROBLEMS_SHOWN = 10
 _BRIEF = reprlib.Repr()
@@ -58,7 +54,7 @@ class Frozen(BaseModel):
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
-def settings(cls: type[S]) -> type[S]:
+def settings[S](cls: type[S]) -> type[S]:
     """Make `cls` a validated, frozen dataclass."""
     bases = (getattr(base, "__declared_fields__", {}) for base in reversed(cls.__bases__))
     inherited = {name: info for fields in bases for name, info in fields.items()}
@@ -106,7 +102,7 @@ def _signature_of(declared: Any) -> Signature:
     )
 
 
-def given_once(pairs: Iterable[tuple[str, S]]) -> dict[str, S]:
+def given_once[S](pairs: Iterable[tuple[str, S]]) -> dict[str, S]:
     """Values by name. A name with two different values is refused, since one would be lost."""
     values: dict[str, S] = {}
     for name, value in pairs:
@@ -118,7 +114,7 @@ def given_once(pairs: Iterable[tuple[str, S]]) -> dict[str, S]:
     return values
 
 
-def validated(declared: Callable[P, S], *args: P.args, **kwargs: P.kwargs) -> S:
+def validated[**P, S](declared: Callable[P, S], *args: P.args, **kwargs: P.kwargs) -> S:
     """Build settings, or raise an `InputError` that names each wrong one."""
     try:
         return declared(*args, **kwargs)
@@ -138,7 +134,7 @@ def validated(declared: Callable[P, S], *args: P.args, **kwargs: P.kwargs) -> S:
         raise InputError("; ".join(problems)) from None
 
 
-def verb(declared: Callable[P, S]) -> Callable[[Callable[[S], R]], Callable[P, R]]:
+def verb[**P, S, R](declared: Callable[P, S]) -> Callable[[Callable[[S], R]], Callable[P, R]]:
     """Turn a function of a settings object into one that takes the settings as arguments."""
 
     def decorate(run: Callable[[S], R]) -> Callable[P, R]:

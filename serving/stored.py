@@ -34,7 +34,7 @@ class PatientRule:
     needs_patients: bool
 
     @classmethod
-    def of(cls, model: TrainedModel, settings: PatientSettings, table: SlideTable) -> "PatientRule":
+    def of(cls, model: TrainedModel, settings: PatientSettings, table: SlideTable) -> PatientRule:
         needs_patients = model.spec.grouped_by_tables and not settings.slides_are_patients
         return cls(table, settings.slide_type or model.spec.slide_type, needs_patients)
 

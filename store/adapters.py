@@ -101,7 +101,7 @@ class TorchBags:
         return result.result()
 
 
-def ray_bags(features: FeatureSet, patients: Iterable[str] | None = None) -> "ray.data.Dataset":
+def ray_bags(features: FeatureSet, patients: Iterable[str] | None = None) -> ray.data.Dataset:
     """A row for each patient, with `patient_id`, `features` and `coords`.
 
     It pins the set's current version, and workers read each bag when it is asked for.

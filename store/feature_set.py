@@ -66,7 +66,7 @@ class FeatureSet:
         version = None if self._follows else self._table.version
         return FeatureSet, (self.store_uri, self.name, self.tag, version)
 
-    def __copy__(self) -> "FeatureSet":
+    def __copy__(self) -> FeatureSet:
         """Without this, `copy` would go through `__reduce__` and open the table again."""
         twin = object.__new__(FeatureSet)
         vars(twin).update(vars(self))
@@ -86,7 +86,7 @@ class FeatureSet:
             self._table = self._table.checkout_version(latest)
         return self._table
 
-    def as_it_is_now(self) -> "FeatureSet":
+    def as_it_is_now(self) -> FeatureSet:
         """A view for several reads that must agree. Unlike `pin`, it writes nothing."""
         view = copy(self)
         view._table, view._follows = self.table(), False
@@ -125,7 +125,7 @@ class FeatureSet:
             raise InputError(f"feature set {self.name!r} has no tiles of {some_of(missing)}")
         return locate({slide_id: ranges[slide_id] for slide_id in slide_ids}, self.recipe)
 
-    def pin(self) -> "FeatureSet":
+    def pin(self) -> FeatureSet:
         """Tag the version that is current now, and return a view that stays there."""
         if self.tag is not None:
             return self
@@ -155,7 +155,7 @@ class FeatureSet:
         table = self.table()
         try:
             table.tags.create(tag, table.version)
-        except (OSError, ValueError):
+        except OSError, ValueError:
             if tag not in table.tags.list():
                 raise
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,11 +35,9 @@ FRAGMENT_ROWS = 2**17
 
 _TELLING_VALUES = 8
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True)
-class SlideDiff(Generic[T]):
+class SlideDiff[T]:
     todo: list[T]
     moved: dict[str, str]
     """Finished slides whose source now names another patient, with that patient."""

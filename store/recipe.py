@@ -157,7 +157,7 @@ class Recipe(RecipePart):
         start = fold * self.fold_width if self.folds else 0
         return slice(start, start + self.fold_width)
 
-    def differences(self, other: "Recipe") -> list[str]:
+    def differences(self, other: Recipe) -> list[str]:
         """One phrase for each way in which `other` differs: `tile_px is 224, not 256`."""
         if (self.imported is None) != (other.imported is None):
             origins = [

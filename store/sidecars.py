@@ -2,7 +2,6 @@
 
 import io
 import json
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
@@ -31,8 +30,6 @@ _SAVED_INVENTORY = TypeAdapter(_ByFragment)
 _OUTCOME_SCHEMA = pa.schema({"slide_id": pa.string(), "slide": pa.string()})
 
 _MAX_NAME_LENGTH = 200
-# NumPy reads a header with `ast`, which in Python 3.11 can fail if two threads use it at once.
-_ONE_PARSER = threading.Lock()
 
 
 class Inventory:
@@ -175,14 +172,13 @@ class Derived:
     recipe: Recipe
     slides: Mapping[str, SlideRecord]
 
-    def made_by(self, method: str, code: str) -> "Derived":
+    def made_by(self, method: str, code: str) -> Derived:
         """The arrays of one method, as one version of its code computes them."""
         return replace(self, uri=f"{self.uri}/{method}/{code}")
 
     def get(self, key: str, slide_ids: Iterable[str]) -> NDArray[Any] | None:
         content = read_file(self._file(key, slide_ids))
-        with _ONE_PARSER:
-            return None if content is None else np.load(io.BytesIO(content), allow_pickle=False)
+        return None if content is None else np.load(io.BytesIO(content), allow_pickle=False)
 
     def put(self, key: str, slide_ids: Iterable[str], array: NDArray[Any]) -> None:
         content = io.BytesIO()

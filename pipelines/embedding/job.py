@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 import pyarrow as pa
@@ -55,7 +55,6 @@ from eigenslide.store.layout import SIDE_FOLDER, SlideRecord
 if TYPE_CHECKING:
     from ray.data import Dataset
 
-T = TypeVar("T")
 
 MAX_GROUP_SLIDES = 64
 CPUS_PER_PLANNER = 4
@@ -222,7 +221,7 @@ def _pipeline(
     planner: Planner,
     start_worker: Callable[[], Worker],
     placement: Placement,
-) -> "Dataset":
+) -> Dataset:
     import ray.data
 
     planners = max(1, placement.fitting * placement.cpus // CPUS_PER_PLANNER)
@@ -276,7 +275,7 @@ class EncoderActor:
         return _boxed(map(self._worker.embed, _unboxed(block)))
 
 
-def _or_error(make: Callable[[], T]) -> T | EigenslideError:
+def _or_error[T](make: Callable[[], T]) -> T | EigenslideError:
     try:
         with storage_errors():
             return make()

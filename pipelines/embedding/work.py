@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,7 +37,6 @@ _NODE_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE)
 # What S3 says of one object: that it is locked or archived, or was replaced during the read.
 _ABOUT_ONE_OBJECT = ("ACCESS_DENIED", "INVALID_OBJECT_STATE", "InvalidRange")
 
-T = TypeVar("T")
 
 CALLS_PER_PROCESS = 2
 ATTEMPTS_ALONE = 2
@@ -209,7 +208,7 @@ class Attempts:
     def __init__(self, folder_uri: str) -> None:
         self.folder_uri = folder_uri
 
-    def run(
+    def run[T](
         self,
         items: dict[str, T],
         work: Callable[[Sequence[T]], None],
@@ -229,7 +228,7 @@ class Attempts:
                     work([item])
                     write_file(f"{self.folder_uri}/{name}", b"0")
 
-    def load(self, load: Callable[[], T]) -> T:
+    def load[T](self, load: Callable[[], T]) -> T:
         """Load this actor's encoders, unless that has killed the actor several times running."""
         import ray
 

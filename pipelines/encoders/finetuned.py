@@ -7,7 +7,6 @@ behind. It lies in the store, which every node sees.
 import base64
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,8 +17,6 @@ from eigenslide.pipelines.encoders.weights import file_info
 from eigenslide.store.layout import SIDE_FOLDER
 from eigenslide.store.recipe import Encoding, Folds, Recipe
 
-T = TypeVar("T")
-
 WEIGHTS_FILE = "model.safetensors"
 PROBABILITIES = "probabilities"
 """As `--pooling`, asks for the tile classifiers' output in place of their features."""
@@ -27,13 +24,13 @@ PROBABILITIES = "probabilities"
 _METADATA_KEY = "eigenslide.encoding"
 
 
-def join_states(frozen: Mapping[str, T], trained: Sequence[Mapping[str, T]]) -> dict[str, T]:
+def join_states[T](frozen: Mapping[str, T], trained: Sequence[Mapping[str, T]]) -> dict[str, T]:
     """One state for all folds, in which the frozen weights appear once."""
     own = {f"{f}/{name}": value for f, state in enumerate(trained) for name, value in state.items()}
     return {name: value for name, value in frozen.items() if name not in trained[0]} | own
 
 
-def split_states(state: Mapping[str, T]) -> list[dict[str, T]]:
+def split_states[T](state: Mapping[str, T]) -> list[dict[str, T]]:
     """The whole state of each network that a file holds."""
     parts: dict[str, dict[str, T]] = {}
     for key, value in state.items():

@@ -146,7 +146,7 @@ def hub_file(repository: str, file_name: str) -> Path | None:
             f"encoder {hub_id!r} is gated; ask for access at https://huggingface.co/{hub_id}, "
             "then set HF_TOKEN on every node or run `hf auth login`, or pass --weights FILE"
         ) from None
-    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
+    except errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError:
         raise InputError(
             f"{repository!r} is neither a local encoder nor on the Hugging Face hub; "
             "check the spelling, and set HF_TOKEN if it is private"

@@ -17,7 +17,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 from urllib.parse import urlsplit
 from uuid import uuid4
 
@@ -54,7 +53,6 @@ JOIN_TIMEOUT_S = 5
 
 STORAGE_TIMEOUT_S = 5
 
-T = TypeVar("T")
 
 _SAMPLE_BYTES = 4096
 _FILES_AT_ONCE = 16
@@ -116,7 +114,7 @@ def _own_connection() -> Iterator[None]:
         _on_sigterm(handler or signal.SIG_DFL)
 
 
-def _on_sigterm(handler: "signal._HANDLER") -> None:
+def _on_sigterm(handler: signal._HANDLER) -> None:
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, handler)
 
@@ -277,7 +275,7 @@ def _one_machine() -> bool:
     return os.environ.get("RAY_ADDRESS", "local") == "local" and len(nodes()) == 1
 
 
-def _on_every_worker(look: Callable[[], T]) -> list[T]:
+def _on_every_worker[T](look: Callable[[], T]) -> list[T]:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 

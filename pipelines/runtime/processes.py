@@ -6,20 +6,15 @@ import threading
 import time
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import BrokenExecutor
-from typing import ParamSpec, TypeVar
 
 from joblib.externals.loky import ProcessPoolExecutor, cpu_count, process_executor
 
 from eigenslide.core.errors import SlideError
 
-P = ParamSpec("P")
-T = TypeVar("T")
-R = TypeVar("R")
-
 MAX_PROCESSES = 16
 
 
-def map_isolated(
+def map_isolated[T, R](
     work: Callable[[T], R], items: Sequence[T], *, crashed: Callable[[T], R]
 ) -> Generator[R]:
     """`work(item)` for each item in order, or `crashed(item)` for one that kills its process."""
@@ -49,11 +44,11 @@ class IsolatedProcess:
         self._pool = _new_pool(1, niceness=niceness)
         self._closed, self._turn, self._replacing = False, threading.Lock(), threading.Lock()
 
-    def run(self, work: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+    def run[**P, R](self, work: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
         with self._turn:
             try:
                 result: R = self._pool.submit(work, *args, **kwargs).result(self._timeout_s)
-            except (BrokenExecutor, TimeoutError):
+            except BrokenExecutor, TimeoutError:
                 with self._replacing:
                     if not self._closed:
                         self._pool.shutdown(kill_workers=True)

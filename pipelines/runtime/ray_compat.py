@@ -139,7 +139,7 @@ def free_resources() -> list[dict[str, float]]:
 
 
 @contextmanager
-def stoppable_blocks(dataset: "Dataset") -> Iterator[Iterator[Any]]:
+def stoppable_blocks(dataset: Dataset) -> Iterator[Iterator[Any]]:
     """A dataset's blocks as they come. Leaving the context kills its actors, even at work.
 
     Ray's public iterators can't be stopped while they wait, and leave their actors to finish.

@@ -4,7 +4,7 @@ The filter halves by box average while a factor of two remains, and then resizes
 """
 
 from collections.abc import Iterator, Sequence
-from typing import IO, NamedTuple, Protocol, TypeAlias, cast
+from typing import IO, NamedTuple, Protocol, cast
 
 import cv2
 import numpy as np
@@ -13,7 +13,7 @@ from PIL import Image, UnidentifiedImageError
 
 from eigenslide.pipelines.slides.formats import StatedScale
 
-Pixels: TypeAlias = NDArray[np.uint8]
+type Pixels = NDArray[np.uint8]
 
 WHITE = 255
 """The value of whatever is transparent or was never scanned."""

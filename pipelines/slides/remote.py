@@ -96,7 +96,7 @@ class RangeFile(io.RawIOBase):
         self._position = (0, self._position, self.size)[whence] + offset
         return self._position
 
-    def readinto(self, buffer: "WriteableBuffer", /) -> int:
+    def readinto(self, buffer: WriteableBuffer, /) -> int:
         target = memoryview(buffer).cast("B")
         data = self.read_at(self._position, len(target))
         target[: len(data)] = data

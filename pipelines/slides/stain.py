@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Self, TypeAlias
+from typing import Self
 
 import cv2
 import numpy as np
@@ -100,7 +100,7 @@ class Reinhard:
             cv2.cvtColor(lab, cv2.COLOR_Lab2RGB, dst=tile)
 
 
-StainEstimate: TypeAlias = Macenko | Reinhard
+type StainEstimate = Macenko | Reinhard
 
 _METHODS: dict[Stain, type[StainEstimate]] = {"macenko": Macenko, "reinhard": Reinhard}
 

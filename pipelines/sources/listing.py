@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from stat import S_ISDIR
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from pyarrow import fs
 
@@ -19,9 +19,6 @@ from eigenslide.pipelines.slides.formats import PICTURE_SUFFIXES
 from eigenslide.store.erased import Admission
 from eigenslide.store.layout import Failure
 from eigenslide.store.unfinished import broken_link, whole_path
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 _REQUESTS_AT_ONCE = 32
 _SYSTEM_NAMES = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found", "System Volume Information"}
@@ -135,7 +132,7 @@ class Named(NamedTuple):
     problem: str | None = None
 
 
-def map_requests(work: Callable[[T], R], items: Iterable[T], *, remote: bool) -> list[R]:
+def map_requests[T, R](work: Callable[[T], R], items: Iterable[T], *, remote: bool) -> list[R]:
     """Apply `work` to every item, several at once where each waits on the network."""
     if not remote:
         return list(map(work, items))
@@ -151,7 +148,7 @@ def look_up(uri: str) -> File | None:
             info = system.get_file_info(path)
             return None if info.type == fs.FileType.Directory else _remote_file(uri, info)
         status = Path(uri).stat()
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return File(uri, ABSENT, 0)
     except (OSError, ValueError) as error:
         if getattr(error, "errno", None) == errno.ELOOP:

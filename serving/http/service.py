@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 import anyio
 import numpy as np
@@ -39,7 +39,6 @@ log = logging.getLogger(__name__)
 
 CORES_PER_ANSWER = 4
 
-R = TypeVar("R")
 
 _MAX_OPEN_SETS = 16
 _MAX_BODIES_IN_MEMORY = 8
@@ -186,6 +185,6 @@ class Service:
         if self.settings.features:
             self.patients(None, model)
 
-    async def compute(self, work: Callable[[], R]) -> R:
+    async def compute[R](self, work: Callable[[], R]) -> R:
         """On a thread, when a core is free. The event loop stays free for health checks."""
         return await anyio.to_thread.run_sync(storage_errors()(work), limiter=self._cores)

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
 from pydantic import Field, ValidationError
 
@@ -32,7 +32,6 @@ from eigenslide.training.model.trained import Query
 _ABANDONED_UPLOAD_S = 86_400
 _READS = 6
 
-T = TypeVar("T", bound=Frozen)
 
 _MAX_NAME_BYTES = 255
 
@@ -129,7 +128,7 @@ class JobFiles:
         remove_file(f"{self._uri}/servers/{server}")
 
 
-def _read(uri: str, kind: type[T]) -> T | None:
+def _read[T: Frozen](uri: str, kind: type[T]) -> T | None:
     """On S3 a read is two requests, between which the file may be replaced or removed."""
     for _ in range(_READS):
         try:
@@ -175,5 +174,5 @@ def _real(uri: str) -> str | None:
         return None if "." in parts else uri
     try:
         return str(Path(uri).resolve())
-    except (OSError, RuntimeError):
+    except OSError, RuntimeError:
         return None

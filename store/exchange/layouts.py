@@ -141,7 +141,7 @@ def _number_attribute(attributes: Any, name: str) -> float | None:
     """A positive number among attributes, or the first of a pair."""
     try:
         value = float(np.ravel(attributes[name])[0])
-    except (KeyError, IndexError, ValueError, TypeError):
+    except KeyError, IndexError, ValueError, TypeError:
         return None
     return value if 0 < value < math.inf else None
 

@@ -173,7 +173,7 @@ def _ids_by_file(features: FeatureSet) -> Iterator[tuple[str, set[tuple[str, str
         try:
             reader = LanceFileReader(uri, storage_options(uri), columns=columns)
             pairs = reader.read_all(batch_size=2**16).to_table().group_by(columns).aggregate([])
-        except (OSError, ValueError):
+        except OSError, ValueError:
             if file.base_name in in_use:
                 raise
             yield file.base_name, None

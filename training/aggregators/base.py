@@ -3,15 +3,13 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence, Set
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Literal
 
 from eigenslide.core.arrays import Array
 from eigenslide.core.errors import InputError
 from eigenslide.core.settings import validated
 from eigenslide.training.aggregators.summaries import Summary
 from eigenslide.training.tasks.base import Task
-
-S = TypeVar("S")
 
 Bags = Sequence[Sequence[Array]]
 """For each patient, one or more summaries. Several are alternative sub-bags of that patient.
@@ -25,7 +23,7 @@ FIRST_NETWORK_FAMILY = 2
 _S_PER_VALUE = 1e-7
 
 
-class Aggregator(ABC, Generic[S]):
+class Aggregator[S](ABC):
     """One configuration of a model from a summary to scores, such as class probabilities."""
 
     name: ClassVar[str]

@@ -8,7 +8,7 @@ arbitrary. These rows keep the first two and don't depend on the third.
 """
 
 from dataclasses import KW_ONLY
-from typing import ClassVar, Literal, TypeVar
+from typing import ClassVar, Literal
 
 import numpy as np
 import torch
@@ -54,10 +54,8 @@ _QUICK = {
     "gate": (32,),
 }
 
-S = TypeVar("S", bound=EigenvectorSettings)
 
-
-class EigenvectorAggregator(NeuralAggregator[S]):
+class EigenvectorAggregator[S: EigenvectorSettings](NeuralAggregator[S]):
     betas = (0.7, 0.99)
     architecture: ClassVar[type[GatedAttention]] = GatedAttention
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Generic, Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -13,21 +13,17 @@ from torch import Tensor, nn
 from eigenslide.core.arrays import Array
 from eigenslide.training.tasks.base import Task
 
-T = TypeVar("T")
-U = TypeVar("U")
-T_co = TypeVar("T_co", covariant=True)
-
 _MAX_PADDING, _MAX_PADDED_ROWS = 4, 512
 
 
-class Blocks(Protocol[T_co]):
+class Blocks[T](Protocol):
     """A bag in pieces that each fit in memory. It can be walked over more than once."""
 
     def __len__(self) -> int: ...
-    def __iter__(self) -> Iterator[T_co]: ...
+    def __iter__(self) -> Iterator[T]: ...
 
 
-def each(step: Callable[[T], U], blocks: Blocks[T]) -> Blocks[U]:
+def each[T, U](step: Callable[[T], U], blocks: Blocks[T]) -> Blocks[U]:
     """Apply `step` to every block. A lone result is kept; several are recomputed on each walk."""
     return [step(block) for block in blocks] if len(blocks) == 1 else _Lazy(step, blocks)
 
@@ -42,7 +38,7 @@ def joined(pieces: Iterable[Tensor]) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _Lazy(Generic[T, U]):
+class _Lazy[T, U]:
     step: Callable[[T], U]
     blocks: Blocks[T]
 

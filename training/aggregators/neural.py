@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -24,10 +24,8 @@ _MIN_STEPS_PER_EPOCH = 12
 _BAGS_TO_JUDGE_SIZE_BY = 16
 _S_PER_WEIGHT_AND_ROW, _S_PER_STEP, _S_PER_BAG = 1e-10, 1e-3, 1e-4
 
-S = TypeVar("S", bound=TrainingSettings)
 
-
-class NeuralAggregator(Aggregator[S]):
+class NeuralAggregator[S: TrainingSettings](Aggregator[S]):
     """Subclasses give the network, and say how a summary becomes its rows."""
 
     betas: ClassVar[tuple[float, float]] = (0.9, 0.999)

@@ -101,7 +101,7 @@ class Summary(ABC):
     def compute(self, features: Array) -> Array:
         """Summarise a bag of (N, D) tiles, N ≥ 1."""
 
-    def serves(self, need: "Summary") -> bool:
+    def serves(self, need: Summary) -> bool:
         """Whether an aggregator that asks for `need` may be given this instead."""
         return self == need
 

@@ -1,7 +1,7 @@
 """What the networks on the tiles themselves have in common."""
 
 from dataclasses import KW_ONLY
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import numpy as np
 from pydantic import Field
@@ -40,10 +40,7 @@ class TileSettings(TrainingSettings):
     """A centred network first learns from this many unusual tiles of each large bag."""
 
 
-S = TypeVar("S", bound=TileSettings)
-
-
-class TileAggregator(NeuralAggregator[S]):
+class TileAggregator[S: TileSettings](NeuralAggregator[S]):
     """Feeds a network standardised tiles, in an order that doesn't depend on how they came."""
 
     @property

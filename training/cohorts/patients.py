@@ -7,7 +7,7 @@ CLAM lists them in the label table (`case_id`, `slide_id`), and STAMP in a secon
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self, TypeVar
+from typing import Self
 
 from eigenslide.core.errors import InputError, some_of
 from eigenslide.core.identifiers import IdIndex, patient_id_of, tcga_barcode
@@ -20,8 +20,6 @@ from eigenslide.training.cohorts.spellings import (
     usual_spellings,
     value_key,
 )
-
-T = TypeVar("T")
 
 SLIDE_COLUMNS = ("slide_id", "filename", "slide", "slide_name", "slide_file", "wsi")
 ID_COLUMNS = ("patient_id", "patient", "case_id", "id")
@@ -103,7 +101,9 @@ class PatientTable:
     def without(self, patients: Collection[str]) -> Self:
         return replace(self, rows={p: rows for p, rows in self.rows.items() if p not in patients})
 
-    def merge(self, column: str, values: Sequence[T | None], *, advice: str = "") -> dict[str, T]:
+    def merge[T](
+        self, column: str, values: Sequence[T | None], *, advice: str = ""
+    ) -> dict[str, T]:
         """One of the rows' `values` for each patient who has any. Rows that differ are refused."""
         merged: dict[str, T] = {}
         conflicts: dict[str, list[int]] = {}

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import islice
 from pathlib import Path
-from typing import TypeVar, overload
+from typing import overload
 
 import numpy as np
 import pyarrow as pa
@@ -117,11 +117,7 @@ def _content_key(path: Path) -> str:
     return hashlib.sha256(file.read_bytes() if file.is_file() else b"").hexdigest()
 
 
-T = TypeVar("T")
-U = TypeVar("U")
-
-
-def read_ahead(read: Callable[[T], U], wanted: Iterable[T]) -> Iterator[tuple[T, U]]:
+def read_ahead[T, U](read: Callable[[T], U], wanted: Iterable[T]) -> Iterator[tuple[T, U]]:
     """Each item with what was read for it, while other threads read the next few."""
     with ThreadPoolExecutor(_READ_AHEAD) as pool:
         started: deque[tuple[T, Future[U]]] = deque()
@@ -163,7 +159,7 @@ class BagRef:
         return Lazy(len(rows), lambda draw: tiles[rows[draw]])
 
 
-class Lazy(Sequence[T]):
+class Lazy[T](Sequence[T]):
     """A sequence whose items are made when they are asked for."""
 
     def __init__(self, length: int, make: Callable[[int], T]) -> None:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self, TypeVar
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,9 +36,6 @@ from eigenslide.training.tasks.base import Strata, Task
 from eigenslide.training.tasks.covariates import Covariate, design_matrix
 from eigenslide.training.tasks.predictions import Patients
 from eigenslide.training.tasks.registry import read_labels
-
-T = TypeVar("T")
-
 
 NO_FOLD = -1
 NOT_MATCHED = "doesn't match --where"
@@ -104,7 +101,7 @@ class Cohort:
         chosen = np.asarray(list(indices))
         at = np.flatnonzero(chosen) if chosen.dtype == bool else chosen.astype(np.int64)
 
-        def pick(values: tuple[T, ...]) -> tuple[T, ...]:
+        def pick[T](values: tuple[T, ...]) -> tuple[T, ...]:
             return tuple(values[index] for index in at.tolist())
 
         return replace(

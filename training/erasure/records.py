@@ -252,7 +252,7 @@ def _upload(workspace: Workspace, edits: list[RemoteEdit]) -> None:
             client.log_artifact(edit.run_id, str(file))
 
 
-def _searches(client: "MlflowClient") -> Iterator["Run"]:
+def _searches(client: MlflowClient) -> Iterator[Run]:
     """The parent runs, which hold the files. Deleting a run in MLflow only hides it."""
     from mlflow.entities import ViewType
 
@@ -266,7 +266,7 @@ def _searches(client: "MlflowClient") -> Iterator["Run"]:
             return
 
 
-def _is_ours(run: "Run", workspace: Workspace, sets: Collection[str]) -> bool:
+def _is_ours(run: Run, workspace: Workspace, sets: Collection[str]) -> bool:
     """A run names its feature set, and its store too unless it was given by a relative path."""
     given = run.data.params
     store = given.get("store") or f"{given.get('workspace', '.')}/store"

@@ -113,5 +113,5 @@ def load_checkpoint(folder: str, fold: int) -> Checkpoint:
     content = read_file(f"{folder}/fold-{fold}.pt") or b""
     try:
         return Checkpoint(**torch.load(io.BytesIO(content), "cpu", weights_only=True))
-    except (EOFError, OSError, RuntimeError, TypeError, ValueError, pickle.UnpicklingError):
+    except EOFError, OSError, RuntimeError, TypeError, ValueError, pickle.UnpicklingError:
         return Checkpoint()

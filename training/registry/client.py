@@ -50,7 +50,7 @@ def artifact_root(workspace: Workspace) -> str | None:
 
 
 @contextmanager
-def mlflow_client(workspace: Workspace) -> Iterator["MlflowClient"]:
+def mlflow_client(workspace: Workspace) -> Iterator[MlflowClient]:
     """A client that leaves MLflow's global state alone, and whose errors name their cause."""
     for name, value in _SWITCHES.items():
         os.environ.setdefault(name, value)
@@ -83,7 +83,7 @@ def mlflow_client(workspace: Workspace) -> Iterator["MlflowClient"]:
             logger.setLevel(level)
 
 
-def _follow_move(client: "MlflowClient", root: Path) -> None:
+def _follow_move(client: MlflowClient, root: Path) -> None:
     experiment, here = client.get_experiment_by_name(EXPERIMENT), (root / ARTIFACTS).as_uri()
     if experiment and experiment.artifact_location != here:
         _rewrite_paths(root / DATABASE, old=experiment.artifact_location, new=here)

@@ -71,7 +71,7 @@ def live_run(
 
 
 def log(
-    client: "MlflowClient",
+    client: MlflowClient,
     run_id: str,
     parameters: Mapping[str, object],
     series: Mapping[str, Sequence[float | None]],
@@ -98,7 +98,7 @@ def log(
     )
 
 
-def _experiment(client: "MlflowClient", workspace: Workspace) -> str:
+def _experiment(client: MlflowClient, workspace: Workspace) -> str:
     from mlflow import MlflowException
 
     try:
@@ -112,12 +112,12 @@ def _experiment(client: "MlflowClient", workspace: Workspace) -> str:
     return str(existing.experiment_id)
 
 
-def _end(client: "MlflowClient", run_id: str, status: str, outcome: str) -> None:
+def _end(client: MlflowClient, run_id: str, status: str, outcome: str) -> None:
     client.set_tag(run_id, _OUTCOME, outcome)
     client.set_terminated(run_id, status)
 
 
-def _end_silent_runs(client: "MlflowClient", experiment: str) -> None:
+def _end_silent_runs(client: MlflowClient, experiment: str) -> None:
     for run in client.search_runs([experiment], "attributes.status = 'RUNNING'"):
         seen = run.data.tags.get(_LAST_SEEN, "")
         if seen.isdecimal() and time.time() - int(seen) > SILENT_S:
@@ -126,7 +126,7 @@ def _end_silent_runs(client: "MlflowClient", experiment: str) -> None:
 
 
 @contextmanager
-def _updated(client: "MlflowClient", run_id: str, update: Update | None) -> Iterator[None]:
+def _updated(client: MlflowClient, run_id: str, update: Update | None) -> Iterator[None]:
     def keep_up() -> None:
         while not ended.wait(UPDATE_EVERY_S):
             # A tracking server that is away for a moment must not cost the work.

@@ -36,7 +36,7 @@ _LONGEST_DESCRIPTION = 5000
 
 
 def register(
-    client: "MlflowClient", model: TrainedModel, summary: SearchSummary, run_id: str
+    client: MlflowClient, model: TrainedModel, summary: SearchSummary, run_id: str
 ) -> tuple[int, str]:
     """Add a version, and give its number and alias.
 
@@ -80,7 +80,7 @@ def estimates_in(metrics: dict[str, float], prefix: str, task: type[Task]) -> di
     return estimates
 
 
-def why_unfit(client: "MlflowClient", version: "ModelVersion") -> str | None:
+def why_unfit(client: MlflowClient, version: ModelVersion) -> str | None:
     """Why a version is no champion by itself, with the ways to use it anyway."""
     metrics = client.get_run(version.run_id).data.metrics if version.run_id else {}
     if "store_tag" not in version.tags or not metrics:
@@ -159,21 +159,21 @@ def has_registry(workspace: Workspace) -> bool:
     return bool(shared_uri()) or (workspace.root / DATABASE).exists()
 
 
-def existing_registry(workspace: Workspace) -> AbstractContextManager["MlflowClient"]:
+def existing_registry(workspace: Workspace) -> AbstractContextManager[MlflowClient]:
     """A client, without creating a database where a mistyped workspace has none."""
     if not has_registry(workspace):
         raise InputError(f"there are no models in {workspace.root}; run tune, or check --workspace")
     return mlflow_client(workspace)
 
 
-def find_version(client: "MlflowClient", uri: str) -> "ModelVersion":
+def find_version(client: MlflowClient, uri: str) -> ModelVersion:
     parts = _URI.fullmatch(uri)
     if parts is None:
         raise InputError(f"{uri!r} names no version; write models:/NAME@champion or models:/NAME/1")
     return _version(client, find_model(client, parts["name"]), parts["alias"], parts["version"])
 
 
-def all_versions(client: "MlflowClient", where: str | None = None) -> list["ModelVersion"]:
+def all_versions(client: MlflowClient, where: str | None = None) -> list[ModelVersion]:
     versions: list[ModelVersion] = []
     token = None
     while True:
@@ -182,7 +182,7 @@ def all_versions(client: "MlflowClient", where: str | None = None) -> list["Mode
             return versions
 
 
-def download(client: "MlflowClient", version: "ModelVersion", parent: Path) -> Path:
+def download(client: MlflowClient, version: ModelVersion, parent: Path) -> Path:
     """Copy a version's folder into `parent`, and say where it lies."""
     from mlflow.artifacts import download_artifacts
 
@@ -191,7 +191,7 @@ def download(client: "MlflowClient", version: "ModelVersion", parent: Path) -> P
     return Path(download_artifacts(source, dst_path=str(parent), tracking_uri=client.tracking_uri))
 
 
-def find_model(client: "MlflowClient", name: str) -> "RegisteredModel":
+def find_model(client: MlflowClient, name: str) -> RegisteredModel:
     from mlflow import MlflowException
 
     check_model_name(name)
@@ -205,8 +205,8 @@ def find_model(client: "MlflowClient", name: str) -> "RegisteredModel":
 
 
 def _version(
-    client: "MlflowClient", model: "RegisteredModel", alias: str | None, number: str | None
-) -> "ModelVersion":
+    client: MlflowClient, model: RegisteredModel, alias: str | None, number: str | None
+) -> ModelVersion:
     if alias:
         if alias == CHAMPION and alias not in model.aliases and CHALLENGER in model.aliases:
             challenger = client.get_model_version_by_alias(model.name, CHALLENGER)
@@ -224,7 +224,7 @@ def _version(
     return versions[wanted]
 
 
-def write_origin(folder: Path, version: "ModelVersion") -> None:
+def write_origin(folder: Path, version: ModelVersion) -> None:
     """Lets a copy of a version's folder say which version it is."""
     (folder / _ORIGIN_FILE).write_text(f"{version.version}\n", "utf-8")
 

@@ -213,16 +213,16 @@ def _require_no_worse(result: PromotionCheck, held: int, new: int) -> None:
         )
 
 
-def _holder(client: "MlflowClient", name: str, alias: str) -> int | None:
+def _holder(client: MlflowClient, name: str, alias: str) -> int | None:
     version = find_model(client, name).aliases.get(alias)
     return None if version is None else int(version)
 
 
-def _former(client: "MlflowClient", name: str) -> list[int]:
+def _former(client: MlflowClient, name: str) -> list[int]:
     listed = find_model(client, name).tags.get(_FORMER_CHAMPIONS, "")
     return [int(word) for word in listed.split() if word.isdecimal()]
 
 
-def _remember(client: "MlflowClient", name: str, versions: list[int]) -> None:
+def _remember(client: MlflowClient, name: str, versions: list[int]) -> None:
     listed = " ".join(map(str, versions[-_MAX_REMEMBERED:]))
     client.set_registered_model_tag(name, _FORMER_CHAMPIONS, listed or "none")

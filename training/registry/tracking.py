@@ -38,7 +38,7 @@ class SearchProgress:
         self._cache, self._logged = cache, 0
         self._lock, self._ended = threading.Lock(), False
 
-    def __call__(self, client: "MlflowClient", run_id: str) -> None:
+    def __call__(self, client: MlflowClient, run_id: str) -> None:
         cache, metric = self._cache, self._cache.spec.task.main_metric()
         with self._lock:
             if not self._ended and (fits := len(cache.scores)) != self._logged:
@@ -88,7 +88,7 @@ def record_search(run: LiveRun, result: SearchResult) -> Registered:
 
 
 def _log_leaderboard(
-    client: "MlflowClient", run_id: str, metric: str, rows: Sequence[LeaderboardRow]
+    client: MlflowClient, run_id: str, metric: str, rows: Sequence[LeaderboardRow]
 ) -> None:
     columns = "aggregator", "settings", "state", "folds", f"selection_{metric}", "features"
     cells = []

@@ -100,5 +100,5 @@ def _columns(uri: str) -> tuple[list[str], list[bool], list[bytes]]:
 def _side(image: bytes, uri: str) -> int:
     try:
         return max(Image.open(io.BytesIO(image)).size)
-    except (OSError, Image.DecompressionBombError):
+    except OSError, Image.DecompressionBombError:
         raise InputError(f"the first 'png' of {uri!r} is no tile; give an image's bytes") from None

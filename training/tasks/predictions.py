@@ -80,9 +80,9 @@ class Predictions:
     """(patients, draws, scores), such as each class's probability."""
     calls: Array
     """(patients, draws): the class or group that each score puts a patient in."""
-    image_only: "Predictions | None" = None
+    image_only: Predictions | None = None
     """Without the prior or the covariates, if the model has either."""
-    covariates_only: "Predictions | None" = None
+    covariates_only: Predictions | None = None
 
     @classmethod
     def of(cls, patients: Patients, scores: Array) -> Self:
@@ -97,10 +97,10 @@ class Predictions:
         return int(self.scores.shape[1])
 
     @property
-    def image_alone(self) -> "Predictions":
+    def image_alone(self) -> Predictions:
         return self.image_only or self
 
-    def parts(self) -> list["Predictions"]:
+    def parts(self) -> list[Predictions]:
         """These, then those of the image alone and the covariates alone, where they exist."""
         return [each for each in (self, self.image_only, self.covariates_only) if each is not None]
 

@@ -61,7 +61,7 @@ class _Fit:
         """A configuration that breaks is a result, so that the others go on."""
         try:
             yield
-        except (EigenslideError, OSError):
+        except EigenslideError, OSError:
             raise
         except Exception as error:
             self.failure = f"{type(error).__name__}: {error}"
@@ -69,8 +69,8 @@ class _Fit:
 
 class _Running(NamedTuple):
     fit: _Fit
-    network: "TileAggregator[Any]"
-    fitting: "Fitting"
+    network: TileAggregator[Any]
+    fitting: Fitting
     row_of: dict[int, int]
     """Each training patient's place among the fit's own."""
 
