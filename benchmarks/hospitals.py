@@ -55,7 +55,7 @@ def linear_scores(task, rows, targets, new_rows, penalty: float) -> np.ndarray:
     scaler = StandardScaler().fit(rows)
     rows, new_rows = scaler.transform(rows), scaler.transform(new_rows)
     if task.name == "classification":
-        model = LogisticRegression(C=1 / penalty, class_weight="balanced", max_iter=1000)
+        model = LogisticRegression(alpha=penalty, class_weight="balanced", max_iter=1000)
         model.fit(rows, targets)
         probabilities = np.zeros((len(new_rows), task.n_scores))
         probabilities[:, model.classes_] = model.predict_proba(new_rows)

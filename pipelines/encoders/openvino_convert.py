@@ -12,7 +12,7 @@ from eigenslide.pipelines.encoders.speedups import use_winograd
 
 
 def convert(network: torch.nn.Module, *, batch_size: int, input_px: int, precision: str) -> Any:
-    """Rewrite the network in place to need less arithmetic, and trace it.
+    """Rewrite the network in place to need less arithmetic, and export it.
 
     This calls the PyTorch front end itself, because `openvino.convert_model` reports usage in a
     process that imported OpenVINO before eigenslide did.
@@ -21,12 +21,9 @@ def convert(network: torch.nn.Module, *, batch_size: int, input_px: int, precisi
     skip_unused_tokens_within(network)
     if precision == "fp32":
         use_winograd(network, example)
-    decoder = import_module("openvino.frontend.pytorch.ts_decoder").TorchScriptPythonDecoder
+    decoder = import_module("openvino.frontend.pytorch.fx_decoder").TorchFXPythonDecoder
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        traced = decoder(network, example_input=(example,), trace_kwargs={"check_trace": False})
+        program = torch.export.export(network, (example,))
         front_end = openvino.frontend.FrontEndManager().load_by_framework("pytorch")
-        unconverted = front_end.load(traced)
-        (pixels,) = unconverted.get_inputs()
-        unconverted.set_partial_shape(pixels, openvino.PartialShape(list(example.shape)))
-        unconverted.set_element_type(pixels, openvino.Type.u8)
-        return front_end.convert(unconverted)
+        graph = decoder.from_exported_program(program, dynamic_shapes=False)
+        return front_end.convert(front_end.load(graph))

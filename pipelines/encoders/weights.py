@@ -19,6 +19,7 @@ from eigenslide.core.settings import cache_folder
 from eigenslide.store.recipe import Encoding
 
 HUB_PREFIX = "hf-hub:"
+_MAX_HUB_WAIT_S = 86_400
 
 WEIGHTS_FILE_NAMES = ("model.safetensors", "pytorch_model.bin")
 WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".ckpt", ".pth.tar")
@@ -134,8 +135,10 @@ def _sha256(path: Path) -> str:
 
 def hub_file(repository: str, file_name: str) -> Path | None:
     """A file of `OWNER/REPO[@REVISION]` in the hub's cache, or None if it has no such file."""
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import constants, errors, hf_hub_download
 
+    # Users of a mirror often set a timeout of years, which overflows in the hub's HTTP client.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _MAX_HUB_WAIT_S)
     hub_id, _, revision = repository.partition("@")
     try:
         return Path(hf_hub_download(hub_id, file_name, revision=revision or None))

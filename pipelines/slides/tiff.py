@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice, product
-from typing import Any, cast
+from typing import Any
 from xml.etree import ElementTree
 
 import cv2
@@ -383,4 +383,4 @@ def _decode_with_tifffile(
 def _flatten_and_halve(pixels: Pixels, halvings: int) -> Pixels:
     if pixels.shape[2] == 4:
         pixels = over_white(pixels)
-    return cast(Pixels, np.atleast_3d(halve(pixels, halvings)))
+    return np.atleast_3d(halve(pixels, halvings))

@@ -41,13 +41,16 @@ from eigenslide.pipelines.runtime.cluster import (
 from eigenslide.store.feature_store import FeatureStore, check_name
 from eigenslide.store.layout import SlideRecord
 from eigenslide.store.recipe import Encoding, Folds, Tiling
-from eigenslide.training.data.cohort import read_cohort
 from eigenslide.training.data.dataset import Dataset, Notes
 from eigenslide.training.data.splits import folds_to_store
 from eigenslide.training.finetuning.batches import TilePool
 from eigenslide.training.finetuning.classifier import load_checkpoint
 from eigenslide.training.finetuning.job import FinetuneConfig, Job, config_of, place
-from eigenslide.training.finetuning.probe import classifier_folds, store_probabilities
+from eigenslide.training.finetuning.probe import (
+    classifier_cohort,
+    classifier_folds,
+    store_probabilities,
+)
 from eigenslide.training.finetuning.settings import FinetuneSettings
 
 _SLIDES_PER_TASK = 8
@@ -154,7 +157,7 @@ def finetune(settings: FinetuneSettings) -> FinetuneReport:
     (name,) = feature_set_names(replace(settings, encoder=config.encoder))
     names = [name, places.probabilities_name(name)]
     check_name(names[1])
-    cohort = read_cohort(settings.labels, settings)
+    cohort = classifier_cohort(settings)
     sources = find_slides(settings.source, settings, tile_px=settings.tile_px)
     tiling = tiling_of(settings, sources)
     todos = select(sources, []).todo

@@ -36,6 +36,15 @@ MAX_TILES_PER_PATIENT = 256
 MAX_VALUES = 2**25
 
 
+def classifier_cohort(settings: TileClassifierSettings) -> Cohort:
+    cohort = read_cohort(settings.labels, settings)
+    if not isinstance(cohort.task, Classification):
+        raise InputError(f"tile classifiers learn classes, and can't take {cohort.task.name}")
+    if cohort.covariates:
+        raise InputError("tile classifiers take no covariates; pass --covariate to tune instead")
+    return cohort
+
+
 def classifier_folds(
     cohort: Cohort,
     slides: FeatureSet | Sequence[SlideRecord],
@@ -43,10 +52,6 @@ def classifier_folds(
     notes: Notes,
 ) -> tuple[Dataset, Array]:
     """The patients that tile classifiers may learn from, and the fold of each."""
-    if not isinstance(cohort.task, Classification):
-        raise InputError(f"tile classifiers learn classes, and can't take {cohort.task.name}")
-    if cohort.covariates:
-        raise InputError("tile classifiers take no covariates; pass --covariate to tune instead")
     dataset = checked_dataset(cohort, slides, settings, notes)
     return training_folds(dataset, settings, notes, val_split=False)[:2]
 
@@ -105,9 +110,7 @@ def probe(settings: ProbeSettings) -> ProbeReport:
             f"{features.name!r} holds {held or features.recipe.holds}; probe takes the vectors of "
             "an encoder that has seen no labels"
         )
-    train, folds = classifier_folds(
-        read_cohort(settings.labels, settings), features, settings, notes
-    )
+    train, folds = classifier_folds(classifier_cohort(settings), features, settings, notes)
     memory = folds_to_store(train, folds)
     heads = pack_heads(_fit_heads(features, train, folds, settings))
     fitted = memory.model_copy(update={"heads": heads})

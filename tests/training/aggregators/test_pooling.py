@@ -14,7 +14,7 @@ def test_is_a_class_balanced_logistic_regression(n_classes):
     rows = np.array(summarise(model, bags))
     weights = compute_sample_weight("balanced", labels)
     scaled = StandardScaler().fit_transform(rows, sample_weight=weights)
-    expected = LogisticRegression(C=4 / WIDTH, class_weight="balanced").fit(scaled, labels)
+    expected = LogisticRegression(alpha=WIDTH / 4, class_weight="balanced").fit(scaled, labels)
     found = fit(model, bags, labels).predict(rows)
     np.testing.assert_allclose(found, expected.predict_proba(scaled), atol=1e-3)
 

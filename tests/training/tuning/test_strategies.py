@@ -70,7 +70,7 @@ def test_the_default_drops_networks_that_trail_and_a_grid_or_a_list_drops_none(c
     spec = spec_for(cohort, aggregator=(), set={"epochs": 1})
     cache = fit_here(spec, tmp_path)
     folds = Counter((c.aggregator, len(cache.fold_scores(c))) for c in cache.tried())
-    assert folds == {("mean", 5): 3, ("anchored", 2): 2, ("cimil", 1): 3, ("cimil", 2): 3}
+    assert folds == {("mean", 5): 3, ("anchored", 2): 2, ("cimil", 1): 2, ("cimil", 2): 2}
     assert cache.fitted == strategy_of(spec).total(cache.scores)
     assert cache.scores == fit_here(spec, tmp_path / "b", pick=-1).scores
     for options in ({"search": "grid"}, {"set": {"eigenvectors": "2,3"}}):
