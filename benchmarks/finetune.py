@@ -78,6 +78,7 @@ def plain_epoch(root: Path, job: Job, trained: set[str], device: torch.device, c
         job.config.batch_size,
         sampler=WeightedRandomSampler(1 / np.bincount(tiles.targets)[tiles.targets], len(tiles)),
         num_workers=cores,
+        multiprocessing_context="fork",
         pin_memory=device.type == "cuda",
     )
     backbone = timm.create_model(job.backbone.architecture, num_classes=0)

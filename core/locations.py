@@ -39,6 +39,15 @@ def filesystem(uri: str) -> tuple[fs.FileSystem, str]:
     return _s3(options.get("endpoint"), options.get("region")), uri.removeprefix("s3://")
 
 
+def exists(path: Path) -> bool:
+    """Unlike `Path.exists`, it raises where it can't tell, as in a folder that it may not enter."""
+    try:
+        path.stat()
+    except FileNotFoundError, NotADirectoryError:
+        return False
+    return True
+
+
 def read_file(uri: str) -> bytes | None:
     """A file's content, or None if there is no such file."""
     files, path = filesystem(uri)

@@ -101,7 +101,8 @@ class TorchBags:
         return result.result()
 
 
-def ray_bags(features: FeatureSet, patients: Iterable[str] | None = None) -> ray.data.Dataset:
+# Quoted, so that the signature can be inspected before Ray is imported.
+def ray_bags(features: FeatureSet, patients: Iterable[str] | None = None) -> "ray.data.Dataset":  # noqa: UP037
     """A row for each patient, with `patient_id`, `features` and `coords`.
 
     It pins the set's current version, and workers read each bag when it is asked for.

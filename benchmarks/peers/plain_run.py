@@ -48,7 +48,10 @@ def start(options: argparse.Namespace) -> Embed:
     def embed_slide(path: Path) -> int:
         tiles = Tiles(path)
         batches = torch.utils.data.DataLoader(
-            tiles, options.batch_size, num_workers=options.workers
+            tiles,
+            options.batch_size,
+            num_workers=options.workers,
+            multiprocessing_context="fork" if options.workers else None,
         )
         with torch.inference_mode():
             vectors = torch.cat([pooled(model(batch)) for batch in batches])

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from eigenslide.core.errors import EigenslideError, JobError
-from eigenslide.core.locations import absolute, is_remote, write_file
+from eigenslide.core.locations import absolute, exists, is_remote, write_file
 from eigenslide.core.settings import Workspace
 from eigenslide.store.sidecars import file_name_of
 from eigenslide.training.erasure.mentions import DOCUMENT_SUFFIXES, Mentions, Redactor
@@ -206,7 +206,7 @@ def _local_documents(workspace: Workspace) -> list[Path]:
 
 def _clean_database(workspace: Workspace, mentions: Mentions) -> None:
     """SQLite keeps old text in its free pages, so the file is rebuilt even if no row changes."""
-    if not (path := workspace.root / DATABASE).exists():
+    if not exists(path := workspace.root / DATABASE):
         return
     try:
         with closing(sqlite3.connect(path, timeout=60)) as database:

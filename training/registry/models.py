@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from eigenslide.core.errors import InputError, some_of
 from eigenslide.core.identifiers import fingerprint, loose_id, patient_id_of
+from eigenslide.core.locations import exists
 from eigenslide.core.settings import Workspace
 from eigenslide.core.tables import Table, read_table
 from eigenslide.training.evaluation.scores import Estimate, beats_chance, shown
@@ -156,7 +157,7 @@ def is_registered(location: str) -> bool:
 
 
 def has_registry(workspace: Workspace) -> bool:
-    return bool(shared_uri()) or (workspace.root / DATABASE).exists()
+    return bool(shared_uri()) or exists(workspace.root / DATABASE)
 
 
 def existing_registry(workspace: Workspace) -> AbstractContextManager[MlflowClient]:

@@ -7,6 +7,7 @@ import pytest
 from eigenslide.core.errors import JobError
 from eigenslide.core.settings import Workspace
 from eigenslide.training.registry import client as registry
+from eigenslide.training.registry.models import models_of
 
 
 def opened(root):
@@ -36,3 +37,11 @@ def test_a_move_is_followed_in_every_table_or_in_none(tmp_path, monkeypatch):
 
     with opened(new):
         assert dump_of(new) == before.replace(old.as_uri(), new.as_uri()) != before
+
+
+def test_a_registry_that_cannot_be_read_is_not_taken_for_an_empty_one(tmp_path):
+    workspace = Workspace(tmp_path)
+    assert models_of(workspace, "set") == {}
+    (tmp_path / "mlflow.db").symlink_to("mlflow.db")
+    with pytest.raises(OSError, match=r"mlflow\.db"):
+        models_of(workspace, "set")
