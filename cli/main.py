@@ -43,7 +43,9 @@ def main() -> None:
     try:
         build_app()(prog_name="eigenslide")
     finally:
-        gc.freeze()
+        # This skips a last, slow collection. Triton, which timm loads, would report it as a leak.
+        if "triton" not in sys.modules:
+            gc.freeze()
 
 
 def build_app() -> typer.Typer:

@@ -43,7 +43,7 @@ def test_it_prints_the_winner_and_no_noise(demo):
     assert "models:/demo" in demo.finished.stdout
     assert "AUROC" in demo.finished.stdout
     assert "Try next" in demo.finished.stdout
-    for noise in ("INFO", "WARNING", "Warning", "ray", "mlflow", "alembic"):
+    for noise in ("INFO", "WARNING", "Warning", "ray", "mlflow", "alembic", "leaked"):
         assert noise not in demo.finished.stderr
     assert list(demo.folder.iterdir()) == [demo.workspace]
 

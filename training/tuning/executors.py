@@ -1,6 +1,7 @@
 """Running a search's trials: on Ray, or in this process if that ends before Ray would help."""
 
 import os
+from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, Protocol
@@ -8,7 +9,7 @@ from typing import Any, Protocol
 from joblib import cpu_count
 from threadpoolctl import threadpool_limits
 
-from eigenslide.core.errors import storage_errors
+from eigenslide.core.errors import JobError, storage_errors
 from eigenslide.core.progress import track
 from eigenslide.pipelines.runtime.cluster import (
     connected,
@@ -106,13 +107,18 @@ class RayExecutor:
 
     def _summarise(self, read: SearchInput) -> None:
         import ray
+        from ray.exceptions import RayError, RayTaskError
+
+        from eigenslide.training.tuning.ray_tune import RETRIES_AFTER_A_CRASH, cause_of
 
         bags, features = read.all_bags, read.features
         tasks = min(len(bags), _TASKS_PER_CPU * int(sum(node.cpus for node in nodes())))
-        summarise = ray.remote(num_cpus=1)(_summarise)
-        running: list[Any] = [
-            summarise.remote(features, read.summaries, bags[i::tasks]) for i in range(tasks)
-        ]
+        # Ray's own retries would start a task that runs out of memory again for ever.
+        summarise = ray.remote(num_cpus=1, max_retries=0)(_summarise)
+        running: dict[Any, tuple[deque[BagRef], int]] = {}
+
+        def start(left: Sequence[BagRef], crashes: int) -> None:
+            running[summarise.remote(features, read.summaries, list(left))] = deque(left), crashes
 
         def waiting_for() -> str:
             return silent_storage([features.uri]) or no_room(cpus=1) or "a large patient's summary"
@@ -121,12 +127,26 @@ class RayExecutor:
             with track(
                 "Summarising", total=len(bags), unit="patients", waiting_for=waiting_for
             ) as meter:
+                for first in range(tasks):
+                    start(bags[first::tasks], 0)
                 while running:
-                    task: Any = ray.wait(running)[0][0]
-                    if (patient := next(task, None)) is None:
-                        running.remove(task)
+                    task: Any = ray.wait(list(running))[0][0]
+                    left, crashes = running.pop(task)
+                    try:
+                        meter.advance(ray.get(next(task)))
+                    except RayTaskError:
+                        raise
+                    except RayError as error:
+                        if crashes == RETRIES_AFTER_A_CRASH:
+                            raise JobError(
+                                f"a worker failed {crashes + 1} times to summarise a patient: "
+                                f"{cause_of(error, str(error))}"
+                            ) from None
+                        start(left, crashes + 1)
                     else:
-                        meter.advance(ray.get(patient))
+                        left.popleft()
+                        if left:
+                            running[task] = left, 0
         finally:
             for task in running:
                 ray.cancel(task)

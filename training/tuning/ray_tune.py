@@ -137,7 +137,7 @@ class _Recorder(tune.Callback):
         name = trial.config["group"][0].configuration.aggregator
         raise JobError(
             f"a worker failed {RETRIES_AFTER_A_CRASH + 1} times to fit {name!r}: "
-            f"{_cause(error, Path(trial.error_file or os.devnull).read_text())}. "
+            f"{cause_of(error, Path(trial.error_file or os.devnull).read_text())}. "
             "Finished fits are kept, so a rerun resumes"
         )
 
@@ -148,7 +148,7 @@ def _last_error(trial: TuneTrial) -> object:
     return cloudpickle.loads(Path(file).read_bytes()) if file else None
 
 
-def _cause(error: object, error_log: str) -> str:
+def cause_of(error: object, error_log: str) -> str:
     if _KILLED_FOR_MEMORY in error_log:
         return "Ray stopped it because its node ran out of memory; lower --memory-gb"
     if isinstance(error, RayTaskError):

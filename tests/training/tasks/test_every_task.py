@@ -84,9 +84,11 @@ def test_a_bag_size_that_follows_the_outcome_is_no_help(tmp_path, task):
 )
 def test_an_aggregator_learns_it(tmp_path, task, name):
     small = {"hidden": 16, "epochs": 6, "learning_rate": 0.01}
-    values = {"max": {"C": 1}, "anchored": small | {"eigenvectors": 2, "smoothing": 0}}.get(
-        name, small
-    )
+    values = {
+        "max": {"C": 1},
+        "anchored": small | {"eigenvectors": 2, "smoothing": 0},
+        "chowder": small | {"epochs": 20},
+    }.get(name, small)
     cohort = outcome_cohort(tmp_path, split=["train"] * 100 + ["val"] * 50) | TASKS[task]
     found = search_here(cohort, aggregator=name, set=values, split_column="split", bootstraps=50)[1]
     assert found.cv.main > task_class(task).chance + 0.15
