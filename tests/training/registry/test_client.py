@@ -40,7 +40,7 @@ def test_a_move_is_followed_in_every_table_or_in_none(tmp_path, monkeypatch):
 
 
 def test_a_registry_that_cannot_be_read_is_not_taken_for_an_empty_one(tmp_path):
-    workspace = Workspace(tmp_path)
+    workspace = Workspace(tmp_path, str(tmp_path / "store"))
     assert models_of(workspace, "set") == {}
     (tmp_path / "mlflow.db").symlink_to("mlflow.db")
     with pytest.raises(OSError, match=r"mlflow\.db"):

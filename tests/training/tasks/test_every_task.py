@@ -87,7 +87,7 @@ def test_an_aggregator_learns_it(tmp_path, task, name):
     values = {
         "max": {"C": 1},
         "anchored": small | {"eigenvectors": 2, "smoothing": 0},
-        "chowder": small | {"epochs": 20},
+        "chowder": small | {"epochs": 20, "tolerance": 0},
     }.get(name, small)
     cohort = outcome_cohort(tmp_path, split=["train"] * 100 + ["val"] * 50) | TASKS[task]
     found = search_here(cohort, aggregator=name, set=values, split_column="split", bootstraps=50)[1]
