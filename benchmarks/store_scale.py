@@ -132,8 +132,9 @@ def main() -> None:
     arguments = parser.parse_args()
     sizes = (arguments.slides // 10, arguments.slides)
     with tempfile.TemporaryDirectory() as scratch:
-        bag_reads(Path(scratch, "small bags"), tiles=2_000, patients=40)
-        bag_reads(Path(scratch, "large bags"), tiles=50_000, patients=3)
+        bag_reads(Path(scratch, "small bags"), tiles=2_000, patients=100)
+        bag_reads(Path(scratch, "usual bags"), tiles=10_000, patients=40)
+        bag_reads(Path(scratch, "large bags"), tiles=50_000, patients=8)
         small, large = (ingest(Path(scratch, str(slides)), slides) for slides in sizes)
     print(f"\n| | {sizes[0]:,} slides | {sizes[1]:,} slides | Ratio |\n|---|---|---|---|")
     for name in small:
