@@ -18,6 +18,7 @@ Split = Literal["train", "val", "test"]
 MAX_NUMBERED_CATEGORIES = 10
 _NUMBER = re.compile(r"[\s<>=≤≥]*([-+]?[.,]?\d[\d.,]*(?:e[-+]?\d\d?)?)\s*[+%]?\s*", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
+_SPACED_THOUSANDS = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))")
 _SYNONYMS = {
     **dict.fromkeys(("y", "true"), "yes"),
     **dict.fromkeys(("n", "false"), "no"),
@@ -104,7 +105,7 @@ def numbers_in(cells: Iterable[str]) -> dict[str, float | None]:
 
 def _digits(cell: str) -> str:
     text = cell if cell.isascii() else unicodedata.normalize("NFKC", cell).replace("\u2212", "-")
-    found = _NUMBER.fullmatch(text) if len(text) < 100 else None
+    found = _NUMBER.fullmatch(_SPACED_THOUSANDS.sub("", text)) if len(text) < 100 else None
     return found[1] if found else ""
 
 

@@ -146,14 +146,21 @@ def _with_patients_in_rows(table: Table, stored: IdIndex, notes: Notes) -> Table
     if matches(table.columns) < max(MIN_PATIENTS, in_rows + 1):
         return table
     notes.add(f"{table.source} has a column for each patient, so its rows are the targets")
+    columns = [list(cells) for cells in zip(table.columns, *table.rows, strict=True)]
+    rows = [cells for cells in columns if matches(cells[:1])]
+    others = [cells[1:] for cells in columns if not matches(cells[:1])]
+    first = [""] * len(table.rows) if matches(table.columns[:1]) else others[0]
     seen: Counter[str] = Counter()
     names = []
-    for row, line in zip(table.rows, table.lines, strict=True):
-        seen[name := row[0].strip()] += 1
+    for cell, line in zip(next(filter(_are_names, others), first), table.lines, strict=True):
+        seen[name := cell.strip()] += 1
         names.append(name if name and seen[name] == 1 else f"{name} (line {line})".strip())
-    by_patient = list(zip(table.columns, *table.rows, strict=True))[1:]
-    rows = [list(cells) for cells in by_patient if matches(cells[:1])]
     return Table(table.source, (ID_COLUMNS[0], *names), rows, [1] * len(rows))
+
+
+def _are_names(cells: list[str]) -> bool:
+    """Mostly different words, unlike the values of a patient whom the feature set lacks."""
+    return sum(number is None for number in numbers_in(cells).values()) > len(cells) / 2
 
 
 def _one_sample_each(

@@ -53,14 +53,17 @@ def test_a_matrix_of_genes_gives_what_its_transpose_does(tmp_path):
     genes.T.rename_axis("Hugo_Symbol").assign(Entrez_Gene_Id=[7157, 55016]).to_csv(
         tmp_path / "wide.txt", sep="\t"
     )
+    pd.read_csv(tmp_path / "wide.txt", sep="\t").iloc[:, ::-1].to_csv(
+        tmp_path / "names last.csv", index=False
+    )
     table[["split"]].to_csv(tmp_path / "split.csv")
-    long, wide = (
+    long, wide, names_last = (
         eigenslide.screen(
             **cohort | {"labels": (tmp_path / name, tmp_path / "split.csv")},
             split_column="split",
             report=False,
         )
-        for name in ("long.csv", "wide.txt")
+        for name in ("long.csv", "wide.txt", "names last.csv")
     )
-    assert long.targets == wide.targets
+    assert long.targets == wide.targets == names_last.targets
     assert [(each.target, each.patients) for each in wide.discoveries] == [("TP53", 120)]
