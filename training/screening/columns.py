@@ -1,7 +1,7 @@
 """Finding the patients and the usable targets in the tables of a screen."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -146,16 +146,24 @@ def _with_patients_in_rows(table: Table, stored: IdIndex, notes: Notes) -> Table
     if matches(table.columns) < max(MIN_PATIENTS, in_rows + 1):
         return table
     notes.add(f"{table.source} has a column for each patient, so its rows are the targets")
-    columns = [list(cells) for cells in zip(table.columns, *table.rows, strict=True)]
-    rows = [cells for cells in columns if matches(cells[:1])]
-    others = [cells[1:] for cells in columns if not matches(cells[:1])]
-    first = [""] * len(table.rows) if matches(table.columns[:1]) else others[0]
-    seen: Counter[str] = Counter()
-    names = []
-    for cell, line in zip(next(filter(_are_names, others), first), table.lines, strict=True):
-        seen[name := cell.strip()] += 1
-        names.append(name if name and seen[name] == 1 else f"{name} (line {line})".strip())
-    return Table(table.source, (ID_COLUMNS[0], *names), rows, [1] * len(rows))
+    rows = []
+    others: dict[int, list[str]] = {}
+    for place, (header, *cells) in enumerate(zip(table.columns, *table.rows, strict=True)):
+        if matches([header]):
+            rows.append([header, *cells])
+        else:
+            others[place] = cells
+    names = next(filter(_are_names, others.values()), others.get(0, [""] * len(table.rows)))
+    columns = ID_COLUMNS[0], *_made_unique(names, table.lines)
+    return Table(table.source, columns, rows, [1] * len(rows))
+
+
+def _made_unique(names: Iterable[str], lines: Iterable[int]) -> Iterator[str]:
+    """A name that is empty or repeated gets its line's number."""
+    seen = {""}
+    for name, line in zip(map(str.strip, names), lines, strict=True):
+        yield f"{name} (line {line})".strip() if name in seen else name
+        seen.add(name)
 
 
 def _are_names(cells: list[str]) -> bool:
